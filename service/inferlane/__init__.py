@@ -1,0 +1,7 @@
+"""An inference server for the v2 (KServe/Triton) protocol.
+
+The public surface is what this file exports. Every submodule is private.
+"""
+
+__version__ = "0.1.0"
+__all__ = ["__version__"]
