@@ -209,4 +209,4 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOGSETTINGSRESPONSE_SETTINGSENTRY']._serialized_end=7493
   _globals['_GRPCINFERENCESERVICE']._serialized_start=7496
   _globals['_GRPCINFERENCESERVICE']._serialized_end=9430
-# @@protoc_insertion_point(module_scope)
+_pool.pickle_by_class(DESCRIPTOR.message_types_by_name.values())

@@ -186,4 +186,4 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELCONFIG_METRICTAGSENTRY']._serialized_end=8724
   _globals['_MODELCONFIG_PARAMETERSENTRY']._serialized_start=8726
   _globals['_MODELCONFIG_PARAMETERSENTRY']._serialized_end=8802
-# @@protoc_insertion_point(module_scope)
+_pool.pickle_by_class(DESCRIPTOR.message_types_by_name.values())
