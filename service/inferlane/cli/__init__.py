@@ -1,0 +1,1 @@
+"""The `inferlane` command."""

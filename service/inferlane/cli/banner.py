@@ -1,0 +1,56 @@
+"""What the operator sees once the models have loaded."""
+
+import json
+import shlex
+from collections import Counter
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from inferlane.app import Server
+from inferlane.core.errors import InferenceError
+from inferlane.core.spec import ModelSpec
+from inferlane.grpc_api.server import SERVICE_NAME
+from inferlane.repository.repository import State
+
+
+async def show(server: Server) -> None:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    statuses = await server.repository.index()
+    table = Table("Model", "Version", "State", "Runs as", box=box.SIMPLE_HEAD)
+    for name, version, state, reason in statuses:
+        try:
+            details = _summary(server.repository.find(name, version).spec)
+        except InferenceError:
+            details = reason.partition("\n")[0]
+        table.add_row(name, version, state, details, style=None if state is State.READY else "red")
+    console.print(table if statuses else "\nThe repository has no models.\n")
+
+    lines = []
+    if server.grpc:
+        lines.append(f"gRPC  {server.grpc}")
+    if server.http:
+        lines.append(f"HTTP  http://{server.http}/v2/health/ready")
+    ready = next((status.name for status in statuses if status.state is State.READY), None)
+    if server.grpc and ready:
+        body = shlex.quote(json.dumps({"name": ready}))
+        lines.append(
+            f"Try   grpcurl -plaintext -d {body} {server.grpc} {SERVICE_NAME}/ModelMetadata"
+        )
+    console.print("".join(f"  {line}\n" for line in lines), soft_wrap=True)
+
+
+def _summary(spec: ModelSpec) -> str:
+    parts = [spec.platform]
+    if spec.steps:
+        parts.append(f"{len(spec.steps)} step{'s' if len(spec.steps) > 1 else ''}")
+    places = Counter(f"GPU {i.device_id}" if i.kind == "GPU" else i.kind for i in spec.instances)
+    parts += [f"{count} on {place}" for place, count in places.items()]
+    if spec.batching and spec.max_batch_size > 1:
+        parts.append(f"batches of up to {spec.max_batch_size}")
+    if spec.decoupled:
+        parts.append("streams")
+    return ", ".join(parts)

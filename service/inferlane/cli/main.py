@@ -1,0 +1,15 @@
+"""The command group."""
+
+import click
+
+from inferlane import __version__
+from inferlane.cli.serve import serve
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="inferlane")
+def main() -> None:
+    """An inference server for Triton model repositories."""
+
+
+main.add_command(serve)

@@ -1,0 +1,1 @@
+"""The vocabulary of both processes. Needs only the standard library and numpy."""

@@ -1,0 +1,117 @@
+"""Requests, responses and the one interface that answers them."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from inferlane.core.errors import InferenceError
+from inferlane.core.spec import ModelSpec, Shape
+
+Parameter: TypeAlias = bool | int | float | str
+
+SEQUENCE_START = 1
+SEQUENCE_END = 2
+
+
+class Handle(Protocol):
+    """Tensor bytes outside the front end's heap. They are freed with the last reference."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def view(self) -> memoryview:
+        """The bytes. The view is valid only while the handle is alive."""
+
+
+@dataclass(slots=True)
+class Tensor:
+    """A tensor in transit. The front end routes it without looking inside."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    data: bytes | Handle
+    # Somebody else reads the same memory, so a model must be given a copy.
+    shared: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        data = self.data
+        return len(data) if isinstance(data, bytes) else data.nbytes
+
+    def content(self) -> bytes | memoryview:
+        data = self.data
+        return data if isinstance(data, bytes) else data.view()
+
+
+@dataclass(slots=True)
+class Request:
+    inputs: list[Tensor]
+    outputs: tuple[str, ...] = ()  # empty means all
+    id: str = ""
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    correlation_id: int | str = 0
+    flags: int = 0
+    timeout_us: int = 0
+    # The lane that can do nothing else until this request is answered.
+    waiter: Hashable | None = None
+    # The worker that must run it, and the outputs that may stay there for the next consumer.
+    home: Hashable | None = None
+    keep: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Response:
+    """One answer. With neither outputs nor an error, it only marks the end of a stream."""
+
+    outputs: Sequence[Tensor] | None = None
+    parameters: Mapping[str, Parameter] | None = None
+    error: InferenceError | None = None
+    final: bool = True
+
+
+Deliver: TypeAlias = Callable[[Response], None]
+
+
+class Call(Protocol):
+    """The caller's hold on an accepted request. Each method is harmless once it has ended."""
+
+    def cancel(self) -> None:
+        """Drop queued work and tell running work. Nothing more is delivered."""
+
+    def pause(self) -> None:
+        """Slow the producer down. A bounded number of responses may still arrive."""
+
+    def resume(self) -> None: ...
+
+
+class Servable(Protocol):
+    """A model or an ensemble, as clients, ensembles and BLS callers all see it.
+
+    It delivers by callback because a task or a future per hop is a measurable part of the
+    cost of a request.
+    """
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def homes(self) -> frozenset[Hashable]:
+        """The shared workers that could each run a whole request."""
+
+    def submit(self, request: Request, deliver: Deliver) -> Call:
+        """Accept the request, or raise InferenceError to refuse it.
+
+        Unless cancelled, an accepted request gets its responses in order, the last one marked
+        final, and none before this method returns. A servable that is not decoupled delivers
+        exactly one.
+        """
+
+    async def is_ready(self) -> bool: ...
+
+
+class Catalog(Protocol):
+    def find(self, name: str, version: str) -> Servable:
+        """The given version, or the newest for "". Raises InferenceError if it is not served."""
+
+    async def is_model_ready(self, name: str, version: str) -> bool: ...

@@ -1,0 +1,92 @@
+"""A model's checked configuration, in the form that the request path reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+InstanceKind: TypeAlias = Literal["CPU", "GPU", "MODEL"]
+
+DEFAULT_QUEUE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    dims: Shape  # without the batch dimension; -1 matches any size
+    reshape: Shape | None = None  # what the model sees in place of `dims`
+    optional: bool = False
+    ragged: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class BatchPolicy:
+    max_rows: int
+    preferred_rows: frozenset[int] = frozenset()
+    max_delay: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class QueuePolicy:
+    max_bytes: int = DEFAULT_QUEUE_BYTES
+    max_waiting: int = 0  # 0 means no limit of the model's own
+    timeout_us: int = 0
+    allow_timeout_override: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class InstanceSpec:
+    name: str
+    kind: InstanceKind
+    device_id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class StepSpec:
+    model: str
+    version: str  # "" for the newest
+    inputs: Mapping[str, str]  # the member's input -> the ensemble's tensor
+    outputs: Mapping[str, str]  # the member's output -> the ensemble's tensor
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    name: str
+    version: str
+    platform: str
+    backend: str = ""
+    folder: Path = Path()  # the model's, as the operator spelled it
+    file: Path = Path()  # what the runtime opens
+    max_batch_size: int = 0
+    inputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    decoupled: bool = False
+    batching: BatchPolicy | None = None
+    queue: QueuePolicy = QueuePolicy()
+    instances: tuple[InstanceSpec, ...] = ()
+    steps: tuple[StepSpec, ...] = ()
+    max_inflight_steps: int = 0
+    worker_group: str = ""
+    config_json: str = "{}"  # as Triton hands it to a model
+
+    def full_shape(self, tensor: TensorSpec) -> Shape:
+        return (-1, *tensor.dims) if self.max_batch_size else tensor.dims
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    return shape == pattern or (
+        len(shape) == len(pattern)
+        and all(want in (-1, got) for got, want in zip(shape, pattern, strict=True))
+    )
+
+
+def translate(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """Rewrite a shape that fits `source` as `target`, whose wildcards match in order."""
+    sizes = (got for got, want in zip(shape, source, strict=True) if want == -1)
+    return tuple(next(sizes) if want == -1 else want for want in target)
+
+
+def show(shape: Shape) -> str:
+    return f"[{','.join(map(str, shape))}]"

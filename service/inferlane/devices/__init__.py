@@ -1,0 +1,1 @@
+"""Streams, events and the movement of tensors between host and device."""

@@ -1,0 +1,1 @@
+"""The gRPC edge: protobuf in, core types out."""

@@ -1,0 +1,45 @@
+"""Server reflection, v1 and v1alpha."""
+
+from collections.abc import Sequence
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from inferlane_protocol import inference_pb2, model_config_pb2
+
+_V1ALPHA, _V1 = "grpc.reflection.v1alpha", "grpc.reflection.v1"
+
+
+def handlers(services: Sequence[str]) -> list[grpc.GenericRpcHandler]:
+    # A pool of its own: the default one describes whatever else the process has imported.
+    pool = descriptor_pool.DescriptorPool()
+    for module in (model_config_pb2, inference_pb2, health_pb2, reflection_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    pool.Add(_v1_file())
+    names = [f"{package}.ServerReflection" for package in (_V1, _V1ALPHA)]
+    servicer = reflection.aio.ReflectionServicer([*services, *names], pool)
+    method = grpc.stream_stream_rpc_method_handler(
+        servicer.ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    return [
+        grpc.method_handlers_generic_handler(n, {"ServerReflectionInfo": method}) for n in names
+    ]
+
+
+def _v1_file() -> descriptor_pb2.FileDescriptorProto:
+    """grpcio ships only v1alpha, from which v1 differs in nothing but its name."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(reflection_pb2.DESCRIPTOR.serialized_pb)
+    file.name, file.package = "grpc/reflection/v1/reflection.proto", _V1
+    file.ClearField("options")
+    for message in file.message_type:
+        for field in message.field:
+            if field.type_name:
+                field.type_name = field.type_name.replace(_V1ALPHA, _V1)
+    for method in file.service[0].method:
+        method.input_type = method.input_type.replace(_V1ALPHA, _V1)
+        method.output_type = method.output_type.replace(_V1ALPHA, _V1)
+    return file

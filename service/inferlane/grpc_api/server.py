@@ -1,0 +1,103 @@
+"""Assembles the gRPC server."""
+
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from inferlane.core.errors import StartupError
+from inferlane.grpc_api import reflection
+from inferlane.grpc_api.health import Health
+from inferlane.grpc_api.servicer import Servicer
+from inferlane.grpc_api.status import Context
+from inferlane.grpc_api.stream import InferenceStream
+from inferlane.grpc_api.unary import UnaryInference
+from inferlane.repository.repository import Repository
+from inferlane_protocol import inference_pb2
+
+_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+SERVICE_NAME: str = _SERVICE.full_name
+
+_MAX_MESSAGE_BYTES = (1 << 31) - 1
+_OPTIONS = (
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    # Otherwise a second server on the port would silently take half of the connections.
+    ("grpc.so_reuseport", 0),
+    # Otherwise a client or proxy that pings during a quiet call is dropped.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    # Otherwise gRPC cancels calls at random once a burst of 1000 waits for the event loop.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+)
+
+
+class GrpcServer:
+    def __init__(self, repository: Repository, stall_seconds: float) -> None:
+        self._repository = repository
+        self._stall_seconds = stall_seconds
+        self._streams: set[InferenceStream] = set()
+        self._server = grpc.aio.server(options=_OPTIONS)
+
+    async def start(self, host: str, port: int) -> int:
+        """Listen, and return the port."""
+        server = self._server
+        server.add_generic_rpc_handlers(
+            [self._inference_handler(), *reflection.handlers([SERVICE_NAME, _HEALTH.full_name])]
+        )
+        health = Health(self._repository, SERVICE_NAME)
+        health_pb2_grpc.add_HealthServicer_to_server(health, server)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            port = server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(
+                f"cannot listen for gRPC on {address}: the port is in use, or the address is not "
+                "one of this machine's; choose another with --grpc-port or --grpc-address"
+            ) from None
+        await server.start()
+        return port
+
+    async def stop(self, grace: float) -> None:
+        """Refuse new calls, and give the running ones `grace` seconds."""
+        for stream in self._streams:
+            stream.close()
+        await self._server.stop(grace)
+
+    def _inference_handler(self) -> grpc.GenericRpcHandler:
+        # The two inference methods read and write bytes, to spare their tensors some copies.
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(
+                UnaryInference(self._repository).handle
+            ),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
+        }
+        servicer = Servicer(self._repository)
+        for method in _SERVICE.methods:
+            if method.name not in methods:
+                methods[method.name] = grpc.unary_unary_rpc_method_handler(
+                    getattr(servicer, method.name, None) or _unimplemented(method.name),
+                    GetMessageClass(method.input_type).FromString,
+                    GetMessageClass(method.output_type).SerializeToString,
+                )
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def _stream(self, requests: object, context: Context) -> None:
+        stream = InferenceStream(self._repository, context, self._stall_seconds)
+        if self._repository.closing:
+            stream.close()
+        self._streams.add(stream)
+        try:
+            await stream.serve()
+        finally:
+            self._streams.discard(stream)
+
+
+def _unimplemented(name: str) -> Any:
+    async def handle(request: object, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"inferlane does not implement {name}")
+
+    return handle

@@ -1,0 +1,211 @@
+"""`ModelStreamInfer`: many requests and their responses on one call."""
+
+import asyncio
+import functools
+from collections import deque
+
+import grpc
+
+from inferlane.core.errors import Code, InferenceError, describe
+from inferlane.core.request import Call, Catalog, Response
+from inferlane.core.spec import ModelSpec
+from inferlane.grpc_api import requests, responses
+from inferlane.grpc_api.status import Context, abort
+
+# Above this much unwritten, decoupled models wait in `send`.
+_PAUSE_BYTES = 4 << 20
+# Above either of these no further request is read, and HTTP/2 holds the client back.
+_MAX_HELD_BYTES = 64 << 20
+_MAX_OPEN_REQUESTS = 4096
+_MESSAGE_OVERHEAD = 128
+
+_CLOSING = InferenceError(Code.UNAVAILABLE, "the server is shutting down; open a new stream")
+
+
+class _Exchange:
+    """One request of the stream."""
+
+    __slots__ = ("answer", "call", "id", "nbytes", "spec", "wants_empty_final")
+
+    call: Call
+    spec: ModelSpec
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.id = ""
+        self.wants_empty_final = True
+        self.answer: bytes | InferenceError | None = None
+
+
+class InferenceStream:
+    def __init__(self, catalog: Catalog, context: Context, stall_seconds: float) -> None:
+        self._catalog = catalog
+        self._context = context
+        self._stall_seconds = stall_seconds
+        metadata = context.invocation_metadata() or ()
+        self._errors_end_it = any(tuple(m) == ("triton_grpc_error", "true") for m in metadata)
+        self._open: set[_Exchange] = set()
+        self._in_order: deque[_Exchange] = deque()  # those that are not decoupled
+        self._outbox: deque[bytes] = deque()
+        self._outbox_bytes = 0
+        self._held_bytes = 0  # of open requests, and of answers that wait for their turn
+        self._written = 0
+        self._paused = False
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._reading = True
+        self._ending: InferenceError | None = None
+        self._writable = asyncio.Event()
+        self._room = asyncio.Event()
+
+    async def serve(self) -> None:
+        """The one writer: gRPC loses messages if writes overlap."""
+        reader = asyncio.create_task(self._read())
+        reader.add_done_callback(self._on_reader_done)
+        outbox, write = self._outbox, self._context.write
+        try:
+            while outbox or self._open or self._reading:
+                if outbox:
+                    message = outbox.popleft()
+                    await write(message)
+                    self._on_written(message)
+                else:
+                    self._writable.clear()
+                    await self._writable.wait()
+        finally:
+            reader.cancel()
+            self._cancel_all()
+        if self._ending:
+            await abort(self._context, self._ending)
+
+    def close(self) -> None:
+        """Finish what has been accepted, then end."""
+        if self._reading:
+            self._stop_reading(_CLOSING)
+
+    async def _read(self) -> None:
+        while (data := await self._context.read()) is not grpc.aio.EOF and self._reading:
+            self._accept(data)
+            del data
+            while self._is_full():
+                self._room.clear()
+                await self._room.wait()
+
+    def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
+        error = None if reader.cancelled() else reader.exception()
+        if self._reading:
+            self._stop_reading(InferenceError(Code.INTERNAL, describe(error)) if error else None)
+
+    def _stop_reading(self, ending: InferenceError | None) -> None:
+        self._reading = False
+        self._ending = ending
+        self._writable.set()
+
+    def _is_full(self) -> bool:
+        return (
+            self._held_bytes + self._outbox_bytes > _MAX_HELD_BYTES
+            or max(len(self._open), len(self._in_order)) >= _MAX_OPEN_REQUESTS
+        )
+
+    def _accept(self, data: bytes) -> None:
+        exchange = _Exchange(len(data))
+        try:
+            message = requests.parse(data)
+            exchange.id = message.id
+            model = self._catalog.find(message.model_name, message.model_version)
+            exchange.spec = model.spec
+            request = requests.to_request(message)
+            exchange.call = model.submit(request, functools.partial(self._on_response, exchange))
+        except InferenceError as error:
+            self._in_order.append(exchange)
+            self._answer_in_turn(exchange, responses.encode_refusal(exchange.id, error))
+            return
+        self._open.add(exchange)
+        self._held_bytes += exchange.nbytes
+        if not model.spec.decoupled:
+            self._in_order.append(exchange)
+            return
+        exchange.wants_empty_final = requests.wants_empty_final(message)
+        if self._paused:
+            exchange.call.pause()
+
+    def _on_response(self, exchange: _Exchange, response: Response) -> None:
+        if response.final:
+            self._open.discard(exchange)
+            self._held_bytes -= exchange.nbytes
+            self._room.set()
+            self._writable.set()
+        answer: bytes | InferenceError
+        if response.error and self._errors_end_it:
+            answer = response.error
+        elif response.outputs is not None or response.error or exchange.wants_empty_final:
+            answer = responses.encode_streamed(exchange.spec, exchange.id, response)
+        else:
+            return
+        if exchange.spec.decoupled:
+            self._post(answer)
+        else:
+            self._answer_in_turn(exchange, answer)
+
+    def _answer_in_turn(self, exchange: _Exchange, answer: bytes | InferenceError) -> None:
+        exchange.answer = answer
+        self._held_bytes += _cost(answer)
+        while self._in_order and (due := self._in_order[0].answer) is not None:
+            self._in_order.popleft()
+            self._held_bytes -= _cost(due)
+            self._post(due)
+
+    def _post(self, answer: bytes | InferenceError) -> None:
+        if isinstance(answer, InferenceError):
+            self._fail(answer)
+            return
+        self._outbox.append(answer)
+        self._outbox_bytes += _cost(answer)
+        self._writable.set()
+        if self._outbox_bytes > _PAUSE_BYTES and not self._paused:
+            self._set_paused(True)
+
+    def _on_written(self, message: bytes) -> None:
+        self._written += 1
+        self._outbox_bytes -= _cost(message)
+        self._room.set()
+        if self._paused and self._outbox_bytes <= _PAUSE_BYTES // 2:
+            self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._watch_for_stall(paused)
+        for exchange in list(self._open):
+            if exchange.spec.decoupled:
+                (exchange.call.pause if self._paused else exchange.call.resume)()
+
+    def _watch_for_stall(self, watch: bool) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        if watch and self._stall_seconds:
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(self._stall_seconds, self._check, self._written)
+
+    def _check(self, written_before: int) -> None:
+        if self._written != written_before or not any(e.spec.decoupled for e in self._open):
+            self._watch_for_stall(True)
+            return
+        message = (
+            f"the client read nothing for {self._stall_seconds:g} s while a model waited to send, "
+            "so its requests were cancelled (--stream-stall-timeout-secs)"
+        )
+        self._fail(InferenceError(Code.CANCELLED, message))
+
+    def _fail(self, error: InferenceError) -> None:
+        """End with this status, after what is in the outbox."""
+        self._cancel_all()
+        self._stop_reading(error)
+
+    def _cancel_all(self) -> None:
+        self._watch_for_stall(False)
+        self._in_order.clear()
+        while self._open:
+            self._open.pop().call.cancel()
+
+
+def _cost(answer: bytes | InferenceError) -> int:
+    return _MESSAGE_OVERHEAD + (len(answer) if isinstance(answer, bytes) else 0)

@@ -1,0 +1,41 @@
+"""The HTTP port: liveness and readiness, for probes."""
+
+from aiohttp import web
+
+from inferlane.core.errors import StartupError
+from inferlane.repository.repository import Repository
+
+
+class HttpServer:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        app = web.Application()
+        app.router.add_get("/v2/health/live", self._live)
+        app.router.add_get("/v2/health/ready", self._ready)
+        app.router.add_route("*", "/{path:.*}", self._unknown)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    async def start(self, host: str, port: int) -> int:
+        """Listen, and return the port."""
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, port).start()
+        except OSError as error:
+            raise StartupError(
+                f"cannot listen for HTTP on {host}:{port}: {error.strerror or error}; "
+                "choose another with --http-port or --http-address"
+            ) from None
+        return int(self._runner.addresses[0][1])
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    async def _live(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        return web.Response(status=200 if await self._repository.is_ready() else 400)
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        error = "this port serves GET /v2/health/live and /v2/health/ready; use gRPC for the rest"
+        return web.json_response({"error": error}, status=404)

@@ -1,0 +1,1 @@
+"""How the front end and its workers talk. Needs only the standard library."""

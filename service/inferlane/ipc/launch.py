@@ -1,0 +1,23 @@
+"""What a worker is told when it starts."""
+
+import json
+from typing import NamedTuple
+
+ENVIRONMENT_KEY = "_INFERLANE_WORKER"
+
+
+class Launch(NamedTuple):
+    channel_fd: int
+    door_fd: int  # forked children pass a channel of their own through it
+    lifeline_fd: int  # reaches end of file when the front end is gone
+    arena_fd: int | None
+    region: int
+    shared: bool  # whether it holds several lanes
+    verbose: bool
+
+    def dump(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def load(cls, text: str) -> "Launch":
+        return cls(*json.loads(text))

@@ -1,0 +1,1 @@
+"""The executor pool: places lanes in workers, supervises them and carries their work."""

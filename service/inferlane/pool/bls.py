@@ -1,0 +1,142 @@
+"""Serves the calls that models make to other models (BLS)."""
+
+import asyncio
+from collections.abc import Hashable, Iterable
+
+from inferlane.core.errors import Code, InferenceError
+from inferlane.core.request import Call, Catalog, Request, Response
+from inferlane.ipc import messages as m
+from inferlane.pool.buffers import Payloads
+from inferlane.pool.channel import Channel
+from inferlane.pool.job import Batch, Job
+
+_CANCELLED = InferenceError(Code.CANCELLED, "Request was cancelled")
+
+
+class Callers:
+    """The calls of one process: a worker, or a child that it forked."""
+
+    def __init__(
+        self, channel: Channel, payloads: Payloads, catalog: Catalog, worker: Hashable = None
+    ) -> None:
+        self.channel = channel
+        self.payloads = payloads
+        self.open: dict[int, _Invocation] = {}
+        self._catalog = catalog
+        self._worker = worker
+        self._questions: set[asyncio.Task[None]] = set()
+
+    def handle(self, message: m.Message) -> None:
+        match message:
+            case m.Invoke():
+                self.invoke(message)
+            case m.Cancel(call_id):
+                if invocation := self.open.get(call_id):
+                    invocation.cancel()
+            case m.Throttle(call_id, paused):
+                if invocation := self.open.get(call_id):
+                    (invocation.call.pause if paused else invocation.call.resume)()
+            case m.AskReady():
+                task = asyncio.create_task(self._answer_ready(message))
+                self._questions.add(task)
+                task.add_done_callback(self._questions.discard)
+            case m.AskLocal(question_id, model, version):
+                try:
+                    local = self._worker in self._catalog.find(model, version).homes
+                except InferenceError:
+                    local = None
+                self.channel.send(m.Answer(question_id, local, None))
+            case _:
+                raise TypeError(f"the front end cannot handle {type(message).__name__}")
+
+    def invoke(
+        self, message: m.Invoke, parents: Iterable[Job] = (), waiter: Batch | None = None
+    ) -> None:
+        request = Request(
+            self.payloads.unpack(message.inputs),
+            message.outputs,
+            message.request_id,
+            message.parameters,
+            message.correlation_id,
+            message.flags,
+            message.timeout_us,
+            waiter,
+        )
+        invocation = _Invocation(self, message.call_id)
+        try:
+            callee = self._catalog.find(message.model, message.version)
+            if callee.spec.decoupled and not message.streaming:
+                raise InferenceError(
+                    Code.UNSUPPORTED,
+                    f"Model {message.model} is using the decoupled. The current BLS request call "
+                    "doesn't support models using the decoupled transaction policy. Please use "
+                    "'decoupled=True' argument to the 'exec' call.",
+                )
+            if message.local:
+                request.home = self._worker
+                request.keep = message.outputs or tuple(callee.spec.outputs)
+            invocation.call = callee.submit(request, invocation.deliver)
+        except InferenceError as error:
+            prefix = f"Model {message.model} - Error when running inference: "
+            invocation.deliver(Response(error=error.prefixed(prefix)))
+        else:
+            self.open[message.call_id] = invocation
+            invocation.follow(parents)
+
+    def close(self) -> None:
+        for invocation in list(self.open.values()):
+            invocation.cancel()
+        for task in self._questions:
+            task.cancel()
+
+    async def _answer_ready(self, question: m.AskReady) -> None:
+        ready = await self._catalog.is_model_ready(question.model, question.version)
+        self.channel.send(m.Answer(question.question_id, ready, None))
+
+
+class _Invocation:
+    __slots__ = ("_callers", "_id", "_parents", "call")
+
+    call: Call
+
+    def __init__(self, callers: Callers, call_id: int) -> None:
+        self._callers = callers
+        self._id = call_id
+        self._parents: set[Job] = set()
+
+    def follow(self, parents: Iterable[Job]) -> None:
+        """Be cancelled when all of these are.
+
+        Those cancelled already do not count: a model may call another to clean up after them.
+        """
+        for job in parents:
+            if not job.cancelled:
+                self._parents.add(job)
+                job.dependents = job.dependents or set()
+                job.dependents.add(self)
+
+    def on_parent_cancelled(self, job: Job) -> None:
+        self._parents.discard(job)
+        if not self._parents:
+            self.cancel()
+
+    def cancel(self, error: InferenceError = _CANCELLED) -> None:
+        if self._id in self._callers.open:
+            self.call.cancel()
+            self.deliver(Response(error=error))
+
+    def deliver(self, response: Response) -> None:
+        callers = self._callers
+        try:
+            outputs = None if response.outputs is None else callers.payloads.pack(response.outputs)
+        except InferenceError as failure:
+            self.cancel(failure)
+            return
+        if response.final:
+            callers.open.pop(self._id, None)
+            for job in self._parents:
+                assert job.dependents
+                job.dependents.discard(self)
+        parameters = dict(response.parameters) if response.parameters else None
+        error = m.wire_error(response.error)
+        callers.channel.send(m.Reply(self._id, outputs, parameters, error, response.final))

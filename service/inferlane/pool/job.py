@@ -1,0 +1,115 @@
+"""A request that a model has accepted, and the batch in which it runs."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from inferlane.core.errors import InferenceError
+from inferlane.core.request import Deliver, Request, Response
+from inferlane.ipc.messages import WINDOW_BYTES, Cancel, Credit
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from inferlane.pool.channel import Channel
+    from inferlane.pool.lane import Lane
+
+_ids = itertools.count(1)
+
+
+class JobOwner(Protocol):
+    def on_response(self, job: "Job", response: Response) -> None: ...
+
+    def withdraw(self, job: "Job") -> None:
+        """Forget a job that was cancelled while it waited."""
+
+    def lanes_for(self, job: "Job") -> "Sequence[Lane]": ...
+
+
+class Dependent(Protocol):
+    def on_parent_cancelled(self, job: "Job") -> None: ...
+
+
+class Job:
+    """Implements `Call`."""
+
+    __slots__ = (
+        "arrived",
+        "batch",
+        "batch_key",
+        "cancelled",
+        "channel",
+        "deliver",
+        "dependents",
+        "id",
+        "nbytes",
+        "owed",
+        "owner",
+        "paused",
+        "request",
+        "rows",
+        "timer",
+    )
+
+    def __init__(
+        self,
+        owner: JobOwner,
+        request: Request,
+        deliver: Deliver,
+        rows: int = 1,
+        nbytes: int = 0,
+        batch_key: Hashable = None,
+    ) -> None:
+        self.id = next(_ids)
+        self.owner = owner
+        self.request = request
+        self.deliver: Deliver | None = deliver  # None once cancelled or ended
+        self.rows = rows
+        self.nbytes = nbytes
+        self.batch_key = batch_key  # jobs share a batch only if theirs are equal
+        self.arrived = 0.0
+        self.timer: asyncio.TimerHandle | None = None
+        self.channel: Channel | None = None  # while a worker has the job
+        self.batch: Batch | None = None  # until its lane is done with it
+        self.cancelled = False
+        self.paused = False
+        self.owed = 0
+        self.dependents: set[Dependent] | None = None
+
+    def cancel(self) -> None:
+        if self.deliver is None:
+            return
+        self.deliver = None
+        self.cancelled = True
+        if self.channel is None:
+            self.owner.withdraw(self)
+            return
+        self.channel.send(Cancel(self.id))
+        for dependent in list(self.dependents or ()):
+            dependent.on_parent_cancelled(self)
+
+    def pause(self) -> None:
+        self.paused = True
+
+    def resume(self) -> None:
+        self.paused = False
+        self.acknowledge(0)
+
+    def acknowledge(self, cost: int) -> None:
+        """Reopen the producer's window, half at a time so that credits stay rare."""
+        self.owed += cost
+        if self.owed >= WINDOW_BYTES // 2 and not self.paused and self.channel:
+            self.channel.send(Credit(self.id, self.owed))
+            self.owed = 0
+
+    def fail(self, error: InferenceError) -> None:
+        self.owner.on_response(self, Response(error=error))
+
+
+class Batch:
+    __slots__ = ("awaited", "jobs", "lane")
+
+    def __init__(self, lane: "Lane", jobs: list[Job]) -> None:
+        self.lane = lane
+        self.jobs = jobs
+        self.awaited: set[Job] = set()  # the BLS calls on which `execute` is blocked

@@ -1,0 +1,211 @@
+"""The front end's side of a lane: its batches in flight, and keeping it alive."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol
+
+from inferlane.core.errors import Code, InferenceError, LoadError
+from inferlane.core.spec import InstanceSpec, ModelSpec
+from inferlane.ipc import messages as m
+from inferlane.pool.job import Batch, Job
+from inferlane.pool.link import Link
+from inferlane.pool.output import log_for_model
+from inferlane.pool.worker import Worker
+
+_ids = itertools.count(1)
+
+_PROBE_SECONDS = 5.0
+_STABLE_SECONDS = 30.0
+_MAX_RESTART_DELAY = 30.0
+_MAX_GUESSED_PARENTS = 64
+
+
+def restart_delay(failures: int) -> float:
+    """No wait after one failure; then longer and longer."""
+    return 0.0 if failures <= 1 else min(0.1 * 2.0 ** min(failures - 2, 16), _MAX_RESTART_DELAY)
+
+
+class LaneOwner(Protocol):
+    def dispatch(self) -> None:
+        """A lane has room."""
+
+    def on_lane_changed(self) -> None:
+        """A lane has come up, gone down or failed to restart."""
+
+    def run_again(self, jobs: list[Job]) -> None:
+        """Take back a batch, to run before all that waits."""
+
+
+class Lane:
+    owner: LaneOwner
+
+    def __init__(self, spec: ModelSpec, instance: InstanceSpec, worker: Worker) -> None:
+        self.spec = spec
+        self.instance = instance
+        self.worker = worker
+        self.up = False
+        self.broken: str | None = None  # why the last restart failed
+        self.has_probe = False
+        self.batches: deque[Batch] = deque()  # sent, and not yet done
+        self.jobs: set[Job] = set()  # sent, and not yet answered in full
+        self._id = 0
+        self._link: Link | None = None
+        self._failures = 0
+        self._up_since = 0.0
+        self._restart: asyncio.Task[None] | None = None
+        self._probe: asyncio.Task[bool] | None = None
+
+    async def open(self) -> None:
+        """Have a worker read the model's file. Like the next two, it raises LoadError."""
+        spec, instance = self.spec, self.instance
+        link = self._link = self.worker.connect()
+        lane_id = self._id = next(_ids)
+        link.lanes[lane_id] = self
+        fields = {
+            "model": spec.name,
+            "version": spec.version,
+            "backend": spec.backend,
+            "folder": str(spec.folder),
+            "file": str(spec.file),
+            "name": instance.name,
+            "kind": instance.kind,
+            "device_id": instance.device_id,
+        }
+        await link.ask(lambda question: m.Open(question, lane_id, fields))
+
+    async def complete(self) -> str:
+        """The config as JSON, with what the model's file adds to it."""
+        config = self.spec.config_json
+        return str(await self._connected().ask(lambda q: m.Complete(q, self._id, config)))
+
+    async def initialize(self) -> None:
+        config = self.spec.config_json
+        self.has_probe = await self._connected().ask(lambda q: m.Initialize(q, self._id, config))
+        self._connected()
+        self.up, self.broken, self._up_since = True, None, time.monotonic()
+
+    async def stop(self) -> None:
+        """Finalize the model, and end its worker if no other lane is in it."""
+        self.up = False
+        if restart := self._restart:
+            restart.cancel()
+            await asyncio.wait([restart])
+            if self._link and not self.worker.shared:  # it may be deep in `initialize`
+                self._link.process.kill()
+        await self._close()
+
+    def run(self, jobs: list[Job]) -> None:
+        link = self._connected()
+        batch = Batch(self, jobs)
+        refused = []
+        for job in jobs:
+            try:
+                link.submit(job, self)
+                job.batch = batch
+            except InferenceError as error:
+                refused.append((job, error.with_traceback(None)))
+        self.batches.append(batch)
+        link.channel.send(m.Run(self._id))
+        for job, refusal in refused:
+            # Not at once: the caller may still be inside `submit`.
+            asyncio.get_running_loop().call_soon(job.fail, refusal)
+
+    async def is_ready(self) -> bool:
+        if not self.up or not self.has_probe:
+            return self.up
+        # One question at a time, so that a hook that hangs does not pile up threads.
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._ask_ready())
+        done, _ = await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
+        return any(probe.result() for probe in done)
+
+    def jobs_of_unknown_thread(self) -> list[Job]:
+        """All that a thread of the model's own might be working for."""
+        return list(self.jobs) if len(self.jobs) <= _MAX_GUESSED_PARENTS else []
+
+    def on_done(self) -> None:
+        batch = self.batches.popleft()
+        for job in batch.jobs:
+            if job.batch is batch:
+                job.batch = None
+        if self.up:
+            self._failures = 0
+            self.owner.dispatch()
+
+    def on_lost(self, link: Link, cause: str) -> None:
+        if link is not self._link:
+            return
+        was_up, self.up, self._link = self.up, False, None
+        # The worker reports each batch done before it begins the next.
+        for batch in reversed(list(self.batches)[1:] if was_up else []):
+            jobs = [link.take_back(job.id) for job in batch.jobs if job.batch is batch]
+            self.owner.run_again(jobs)
+        message = f"Stub process '{self.instance.name}' is not healthy: its worker {cause}"
+        self._fail_jobs(link, InferenceError(Code.INTERNAL, message))
+        if was_up and not self.worker.retired:
+            self._log(logging.ERROR, f"the worker of '{self.instance.name}' {cause}")
+            stable = time.monotonic() - self._up_since > _STABLE_SECONDS
+            self._failures = 1 if stable else self._failures + 1
+            self._restart = asyncio.create_task(self._come_back())
+            self.owner.on_lane_changed()
+
+    async def _come_back(self) -> None:
+        while True:
+            await asyncio.sleep(restart_delay(self._failures))
+            try:
+                await self.open()
+                await self.initialize()
+            except LoadError as error:
+                self._log(logging.ERROR, f"cannot restart '{self.instance.name}': {error}")
+                self._failures += 1
+                self.broken = error.summary
+            else:
+                self._log(logging.INFO, f"restarted '{self.instance.name}'")
+                self._restart = None
+                self.owner.on_lane_changed()
+                return
+            self.owner.on_lane_changed()
+            await self._close()
+
+    async def _close(self) -> None:
+        link, lane_id = self._link, self._id
+        if link is None:
+            return
+        try:
+            await link.ask(lambda question: m.Finalize(question, lane_id))
+        except LoadError as error:
+            if not link.process.exited.is_set() or self._restart is None:
+                self._log(logging.ERROR, f"finalize failed: {error}")
+        self._link = None
+        link.lanes.pop(lane_id, None)
+        self._fail_jobs(link, InferenceError(Code.UNAVAILABLE, f"'{self.spec.name}' was unloaded"))
+        if not link.lanes:
+            await link.close()
+
+    def _fail_jobs(self, link: Link, error: InferenceError) -> None:
+        self.batches.clear()
+        for job in _in_order(self.jobs):
+            link.take_back(job.id).fail(error)
+
+    async def _ask_ready(self) -> bool:
+        try:
+            return bool(await self._connected().ask(lambda q: m.Probe(q, self._id)))
+        except LoadError as error:
+            self._log(logging.WARNING, f"is_ready failed: {error}")
+            return False
+
+    def _connected(self) -> Link:
+        if self._link is None:
+            raise LoadError(f"the worker of '{self.instance.name}' ended while the model loaded")
+        return self._link
+
+    def _log(self, level: int, text: str) -> None:
+        log_for_model(self.spec.name, level, text)
+
+
+def _in_order(jobs: Iterable[Job]) -> list[Job]:
+    return sorted(jobs, key=lambda job: job.id)

@@ -1,0 +1,182 @@
+"""The conversation with one worker process, from its start to its death."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from inferlane.core.errors import LoadError
+from inferlane.core.request import Catalog, Response
+from inferlane.ipc import messages as m
+from inferlane.pool.bls import Callers
+from inferlane.pool.buffers import Payloads, SharedMemory
+from inferlane.pool.channel import Channel
+from inferlane.pool.door import Door
+from inferlane.pool.job import Job
+from inferlane.pool.output import log_for_model
+from inferlane.pool.process import Launcher, Process
+
+if TYPE_CHECKING:
+    from inferlane.pool.lane import Lane
+
+# How long a worker may take to leave by itself, running its atexit hooks.
+_EXIT_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What all of a pool's workers use."""
+
+    launcher: Launcher
+    memory: SharedMemory | None
+    catalog: Catalog
+
+
+class Link:
+    def __init__(
+        self,
+        facilities: Facilities,
+        worker: Hashable,
+        label: str,
+        environment: Mapping[str, str],
+        *,
+        shared: bool,
+    ) -> None:
+        memory = facilities.memory
+        region = memory.new_region() if memory else None
+        self.process = Process(
+            facilities.launcher,
+            label,
+            environment,
+            arena_fd=memory.arena.fd if memory else None,
+            region=region.number if region else 0,
+            shared=shared,
+            on_exit=self._on_exit,
+        )
+        self.channel = Channel(self.process.channel, self._handle, self._kill_soon)
+        self.lanes: dict[int, Lane] = {}
+        self._payloads = Payloads(self.channel, memory, region)
+        self._callers = Callers(self.channel, self._payloads, facilities.catalog, worker)
+        self._door = Door(self.process.door, facilities.catalog)
+        self._jobs: dict[int, tuple[Job, Lane]] = {}
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._question_ids = itertools.count(1)
+        self._cause = ""
+
+    async def ask(self, question: Callable[[int], m.Message]) -> Any:
+        """The answer to a question that is built from its number. Raises LoadError."""
+        if self.process.exited.is_set():
+            raise LoadError(f"the worker {self._cause}")
+        question_id = next(self._question_ids)
+        answer = self._questions[question_id] = asyncio.get_running_loop().create_future()
+        self.channel.send(question(question_id))
+        try:
+            return await answer
+        finally:
+            del self._questions[question_id]
+
+    def submit(self, job: Job, lane: "Lane") -> None:
+        """Raises InferenceError if the job's inputs cannot be brought to this worker."""
+        request = job.request
+        self.channel.send(
+            m.Submit(
+                job.id,
+                request.id,
+                self._payloads.pack(request.inputs),
+                request.outputs,
+                request.parameters,
+                request.correlation_id,
+                request.flags,
+                request.timeout_us,
+                request.keep,
+            )
+        )
+        job.channel = self.channel
+        self._jobs[job.id] = (job, lane)
+        lane.jobs.add(job)
+
+    def take_back(self, job_id: int) -> Job:
+        job, lane = self._jobs.pop(job_id)
+        lane.jobs.discard(job)
+        job.channel = job.batch = None
+        return job
+
+    async def close(self) -> None:
+        self.channel.close()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.process.exited.wait(), _EXIT_SECONDS)
+        finally:
+            self.process.kill()
+        await self.process.exited.wait()
+
+    def _handle(self, message: m.Message) -> None:
+        match message:
+            case m.Reply():
+                self._on_reply(message)
+            case m.Done():
+                if lane := self.lanes.get(message.lane_id):
+                    lane.on_done()
+            case m.Invoke():
+                self._on_invoke(message)
+            case m.Release(token):
+                self._payloads.release(token)
+            case m.Retry(call_ids):
+                lane = self._jobs[call_ids[0]][1]
+                lane.owner.run_again([self.take_back(job_id) for job_id in call_ids])
+            case m.Log(model, level, text):
+                log_for_model(model, level, text)
+            case m.Answer(question_id, value, error):
+                if (answer := self._questions.get(question_id)) and not answer.done():
+                    if error is None:
+                        answer.set_result(value)
+                    else:
+                        answer.set_exception(LoadError(error))
+            case m.Fatal(reason):
+                self._cause = reason
+            case _:
+                self._callers.handle(message)
+
+    def _on_reply(self, reply: m.Reply) -> None:
+        call_id, wire_outputs, parameters, error, final = reply
+        outputs = None if wire_outputs is None else self._payloads.unpack(wire_outputs)
+        if call_id not in self._jobs:  # its lane has been stopped
+            return
+        job = self.take_back(call_id) if final else self._jobs[call_id][0]
+        job.owner.on_response(job, Response(outputs, parameters, m.read_error(error), final))
+        if not final:
+            job.acknowledge(m.window_cost(wire_outputs))
+
+    def _on_invoke(self, invoke: m.Invoke) -> None:
+        lane = None if invoke.lane_id is None else self.lanes.get(invoke.lane_id)
+        if lane is None:
+            self._callers.invoke(invoke)
+            return
+        if invoke.parents is None:
+            parents = lane.jobs_of_unknown_thread()
+        else:
+            parents = [self._jobs[job_id][0] for job_id in invoke.parents if job_id in self._jobs]
+        waiter = lane.batches[0] if invoke.holds_lane and lane.batches else None
+        self._callers.invoke(invoke, parents, waiter)
+
+    def _kill_soon(self) -> None:
+        # Usually the process is exiting, and the wait keeps its true status.
+        asyncio.get_running_loop().call_later(0.5, self.process.kill)
+
+    def _on_exit(self, cause: str) -> None:
+        try:
+            self.channel.drain()
+        finally:
+            self._cause = self._cause or cause
+            self.channel.close()
+            self._door.close()
+            self._callers.close()
+            for answer in self._questions.values():
+                if not answer.done():
+                    answer.set_exception(LoadError(f"the worker {self._cause}"))
+            lanes, self.lanes = list(self.lanes.values()), {}
+            for lane in lanes:
+                lane.on_lost(self, self._cause)
+            self._payloads.close()

@@ -1,0 +1,1 @@
+"""Finds models on disk, reads their configs and loads them."""

@@ -1,0 +1,170 @@
+"""Checks a config whose defaults are filled, and freezes it as a `ModelSpec`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from inferlane.core import datatypes
+from inferlane.core.errors import ConfigError, LoadError
+from inferlane.core.spec import (
+    DEFAULT_QUEUE_BYTES,
+    BatchPolicy,
+    InstanceKind,
+    InstanceSpec,
+    ModelSpec,
+    QueuePolicy,
+    Shape,
+    StepSpec,
+    TensorSpec,
+    show,
+)
+from inferlane.repository import settings
+from inferlane.repository.backends import ENSEMBLE
+from inferlane.repository.config_json import to_json
+from inferlane_protocol import model_config_pb2 as pb
+
+_KINDS: dict[int, InstanceKind] = {
+    pb.ModelInstanceGroup.KIND_CPU: "CPU",
+    pb.ModelInstanceGroup.KIND_GPU: "GPU",
+    pb.ModelInstanceGroup.KIND_MODEL: "MODEL",
+}
+
+
+def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelSpec:
+    """Enough to start the model's workers, which may then complete its config."""
+    spec = ModelSpec(config.name, str(version), config.platform or config.backend, folder=folder)
+    if config.platform == ENSEMBLE:
+        return spec
+    file = (folder / str(version) / config.default_model_filename).absolute()
+    if not file.exists():
+        raise LoadError(f"the model's file {file} does not exist")
+    return replace(
+        spec,
+        backend=config.backend,
+        file=file,
+        instances=_instances(config),
+        config_json=to_json(config),
+    )
+
+
+def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
+    if config.max_batch_size < 0:
+        raise ConfigError("max_batch_size cannot be negative; 0 turns it off", "max_batch_size")
+    queue = config.dynamic_batching.default_queue_policy
+    return replace(
+        placement,
+        max_batch_size=config.max_batch_size,
+        inputs=_tensors("input", config.input),
+        outputs=_tensors("output", config.output),
+        decoupled=config.model_transaction_policy.decoupled,
+        batching=_batching(config),
+        queue=QueuePolicy(
+            settings.positive_integer(config, settings.MAX_QUEUE_BYTES, DEFAULT_QUEUE_BYTES),
+            queue.max_queue_size,
+            queue.default_timeout_microseconds,
+            queue.allow_timeout_override,
+        ),
+        steps=_steps(config) if config.platform == ENSEMBLE else (),
+        max_inflight_steps=config.ensemble_scheduling.max_inflight_requests,
+        config_json=to_json(config),
+    )
+
+
+def _instances(config: pb.ModelConfig) -> tuple[InstanceSpec, ...]:
+    instances = []
+    for index, group in enumerate(config.instance_group):
+        if group.kind not in _KINDS:
+            raise ConfigError(f"kind {group.kind} is unknown", "instance_group", index, "kind")
+        instances += [
+            InstanceSpec(f"{group.name}_{number}", _KINDS[group.kind], gpu)
+            for number in range(group.count)
+            for gpu in group.gpus or [0]
+        ]
+    return tuple(instances)
+
+
+def _tensors(
+    kind: str, declared: Sequence[pb.ModelInput | pb.ModelOutput]
+) -> dict[str, TensorSpec]:
+    tensors: dict[str, TensorSpec] = {}
+    for index, tensor in enumerate(declared):
+        label = f"{kind} '{tensor.name}'"
+        if not tensor.name:
+            raise ConfigError(f"an {kind} has no name", kind, index)
+        if tensor.name in tensors:
+            raise ConfigError(f"{label} is declared twice", kind, index, "name")
+        if tensor.data_type == pb.TYPE_INVALID or tensor.data_type not in pb.DataType.values():
+            raise ConfigError(f"{label} needs a data_type, such as TYPE_FP32", kind, index)
+        dims = _shape(label, tensor.dims, kind, index, "dims")
+        reshape = None
+        if tensor.HasField("reshape"):
+            reshape = _shape(label, tensor.reshape.shape, kind, index, "reshape")
+            if _fixed_runs(dims) != _fixed_runs(reshape):
+                raise ConfigError(
+                    f"{label} cannot be reshaped from {show(dims)} to {show(reshape)}: both need "
+                    "the same number of elements, before and after each -1",
+                    *(kind, index, "reshape"),
+                )
+        tensors[tensor.name] = TensorSpec(
+            tensor.name,
+            datatypes.from_config_name(pb.DataType.Name(tensor.data_type)),
+            dims,
+            reshape,
+            optional=isinstance(tensor, pb.ModelInput) and tensor.optional,
+            ragged=isinstance(tensor, pb.ModelInput) and tensor.allow_ragged_batch,
+        )
+    return tensors
+
+
+def _shape(label: str, sizes: Sequence[int], *where: str | int) -> Shape:
+    shape = tuple(sizes)
+    if any(size < 1 and size != -1 for size in shape):
+        raise ConfigError(
+            f"{label} has the shape {show(shape)}; a dimension must be 1 or more, or -1 for any",
+            *where,
+        )
+    return shape
+
+
+def _fixed_runs(shape: Shape) -> list[int]:
+    """The number of elements between each wildcard and the next."""
+    cuts = [-1, *(axis for axis, size in enumerate(shape) if size == -1), len(shape)]
+    return [math.prod(shape[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _batching(config: pb.ModelConfig) -> BatchPolicy | None:
+    if not config.HasField("dynamic_batching"):
+        return None
+    batching = config.dynamic_batching
+    for size in batching.preferred_batch_size:
+        if not 1 <= size <= config.max_batch_size:
+            raise ConfigError(
+                f"preferred_batch_size {size} must be between 1 and max_batch_size, "
+                f"which is {config.max_batch_size}",
+                *("dynamic_batching", "preferred_batch_size"),
+            )
+    return BatchPolicy(
+        max(config.max_batch_size, 1),
+        frozenset(batching.preferred_batch_size),
+        batching.max_queue_delay_microseconds / 1e6,
+    )
+
+
+def _steps(config: pb.ModelConfig) -> tuple[StepSpec, ...]:
+    if not config.ensemble_scheduling.step:
+        raise ConfigError("an ensemble needs ensemble_scheduling with a step", "platform")
+    if not config.output:
+        raise ConfigError("an ensemble needs an output", "platform")
+    if config.instance_group:
+        raise ConfigError("an ensemble has no instances; set it on the members", "instance_group")
+    return tuple(
+        StepSpec(
+            step.model_name,
+            "" if step.model_version < 0 else str(step.model_version),
+            dict(sorted(step.input_map.items())),
+            dict(sorted(step.output_map.items())),
+        )
+        for step in config.ensemble_scheduling.step
+    )

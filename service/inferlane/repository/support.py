@@ -1,0 +1,74 @@
+"""The valid config fields that inferlane does not act on: named in a warning, or refused."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from inferlane.core.errors import ConfigError
+from inferlane_protocol.model_config_pb2 import ModelConfig
+
+# Ignoring these would change answers.
+_REFUSED = {
+    "sequence_batching": "a sequence's requests could reach different instances",
+    "model_repository_agents": "the model's files would be used unchecked and unchanged",
+}
+
+_IGNORED = (
+    "batch_input",
+    "batch_output",
+    "cc_model_filenames",
+    "dynamic_batching.default_priority_level",
+    "dynamic_batching.default_queue_policy.timeout_action",
+    "dynamic_batching.preserve_ordering",
+    "dynamic_batching.priority_levels",
+    "dynamic_batching.priority_queue_policy",
+    "ensemble_scheduling.step.model_namespace",
+    "input.is_non_linear_format_io",
+    "input.is_shape_tensor",
+    "instance_group.host_policy",
+    "instance_group.passive",
+    "instance_group.profile",
+    "instance_group.rate_limiter",
+    "instance_group.secondary_devices",
+    "metric_tags",
+    "model_metrics",
+    "model_operations",
+    "model_warmup",
+    "optimization",
+    "output.is_non_linear_format_io",
+    "output.is_shape_tensor",
+    "output.label_filename",
+    "response_cache.enable",
+    "runtime",
+)
+
+
+def check_support(config: ModelConfig) -> list[ConfigError]:
+    """Raises for what is refused, and returns the warnings. Call before defaults are filled."""
+    for field, consequence in _REFUSED.items():
+        if any(_uses(config, [field])):
+            raise ConfigError(f"{field} is not supported, and without it {consequence}", field)
+    if "EXECUTION_ENV_PATH" in config.parameters:
+        raise ConfigError(
+            "EXECUTION_ENV_PATH is not supported, and the model could behave differently with "
+            "other packages; install them beside inferlane and remove the parameter",
+            *("parameters", "EXECUTION_ENV_PATH"),
+        )
+    return [
+        ConfigError(f"{field} is not supported and has no effect", *path)
+        for field in _IGNORED
+        if (path := next(_uses(config, field.split(".")), None))
+    ]
+
+
+def _uses(message: Any, names: list[str]) -> Iterator[tuple[str | int, ...]]:
+    """The paths at which a field is set."""
+    for field, value in message.ListFields():
+        if field.name != names[0]:
+            continue
+        if len(names) == 1:
+            yield (field.name,)
+        elif field.is_repeated:
+            for index, item in enumerate(value):
+                yield from ((field.name, index, *path) for path in _uses(item, names[1:]))
+        else:
+            yield from ((field.name, *path) for path in _uses(value, names[1:]))

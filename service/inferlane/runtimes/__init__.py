@@ -1,0 +1,1 @@
+"""Adapters from each model API to the one that a lane drives."""

@@ -1,0 +1,197 @@
+"""Drives a `TritonPythonModel` through its hooks."""
+
+import json
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from inspect import isawaitable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from inferlane.core.arrays import Array
+from inferlane.core.errors import Code, InferenceError, LoadError
+from inferlane.runtimes.base import Config, Instance, NamedArrays, Services, Task
+from inferlane.runtimes.failures import batch_failure, model_traceback
+from inferlane.runtimes.triton_python.host import ModelHost, Serving, serving
+from inferlane.runtimes.triton_python.loader import import_model
+from inferlane.runtimes.triton_python.sender import Origin, Sender
+from triton_python_backend_utils import (
+    InferenceRequest,
+    InferenceResponse,
+    ModelConfig,
+    Tensor,
+    _host,
+    using_decoupled_model_transaction_policy,
+)
+
+if TYPE_CHECKING:
+    from inferlane.runtimes.triton_python.coroutines import LoopThread
+
+
+class PythonRuntime:
+    def __init__(self, instance: Instance, services: Services) -> None:
+        self._instance = instance
+        self._services = services
+        self._host = ModelHost(instance, services)
+        self._origin = Origin(instance.name, False, services.log, self._outputs_of)
+        self._model: Any = None
+        self._loop_thread: LoopThread | None = None
+        self._loop_lock = threading.Lock()
+        _host.current.set(self._host)
+        _host.fallback = lambda: self._host
+        module = import_model(Path(instance.file))
+        if not hasattr(module, "TritonPythonModel"):
+            raise LoadError(f"{instance.file} defines no class named TritonPythonModel")
+        self._class = module.TritonPythonModel
+
+    def complete(self, config: Config) -> Config:
+        hook = getattr(self._class, "auto_complete_config", None)
+        if hook is None:
+            return config
+        completed = hook(ModelConfig(json.dumps(config)))
+        if not isinstance(completed, ModelConfig):
+            raise LoadError(
+                "auto_complete_config must return the ModelConfig that it was given, "
+                f"but returned {type(completed).__name__}"
+            )
+        return completed.as_dict()
+
+    def initialize(self, config: Config) -> None:
+        instance = self._instance
+        decoupled = using_decoupled_model_transaction_policy(config)
+        self._origin = self._origin._replace(decoupled=decoupled)
+        force_cpu = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
+        self._host.takes_device_tensors = force_cpu.get("string_value") == "no"
+        model = self._class()
+        if hasattr(model, "initialize"):
+            arguments = {
+                "model_config": json.dumps(config),
+                "model_name": instance.model,
+                "model_version": instance.version,
+                "model_repository": instance.folder,
+                "model_instance_kind": instance.kind,
+                "model_instance_device_id": str(instance.device_id),
+                "model_instance_name": instance.name,
+            }
+            self._result_of(model.initialize(arguments))
+        if not hasattr(model, "execute"):
+            self._services.log(logging.WARNING, "TritonPythonModel has no execute method")
+        self._model = model
+
+    @property
+    def probe(self) -> Callable[[], bool] | None:
+        return self._ask_ready if hasattr(self._model, "is_ready") else None
+
+    def place(self, parts: Sequence[Array]) -> Array:
+        if self._host.takes_device_tensors:
+            return self._services.devices.join_in_place(parts)
+        return self._services.devices.join_on_host(parts)
+
+    def execute(self, tasks: Sequence[Task]) -> None:
+        # These references keep a sender from reporting itself dropped while `execute` may raise.
+        senders = [Sender(task, self._origin) for task in tasks]
+        batch = Serving([call_id for task in tasks for call_id in task.call_ids], True)
+        token = serving.set(batch)
+        try:
+            result = self._model.execute(list(map(self._request, tasks, senders)))
+            if self._origin.decoupled and isawaitable(result):
+                batch.holds_lane = False  # such calls overlap
+                self._loop().start(self._settle_later(result, senders), self._failer(senders))
+            else:
+                self._settle(self._result_of(result), senders)
+        except BaseException as error:
+            self._failer(senders)(error)
+        finally:
+            batch.holds_lane = False
+            serving.reset(token)
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        callback()
+
+    def finalize(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._result_of(self._model.finalize())
+
+    def _request(self, task: Task, sender: Sender) -> InferenceRequest:
+        # The constructor's checks are for models; these fields have passed the front end's.
+        request, header = object.__new__(InferenceRequest), task.header
+        request._id = header.request_id
+        request._correlation_id = header.correlation_id
+        request._inputs = [Tensor._wrap(name, array) for name, array in task.take_inputs()]
+        request._outputs = header.outputs
+        request._model_name = self._instance.model
+        request._model_version = int(self._instance.version)
+        request._flags = header.flags
+        request._timeout = header.timeout_us
+        request._preferred_memory = None
+        request._parameters = header.parameters
+        request._sender = sender
+        return request
+
+    def _outputs_of(self, response: InferenceResponse) -> NamedArrays:
+        return self._host.hand_over(response._tensors)
+
+    async def _settle_later(self, result: Awaitable[object], senders: list[Sender]) -> None:
+        self._settle(await result, senders)
+
+    def _settle(self, result: object, senders: list[Sender]) -> None:
+        if result is None:  # the senders will answer
+            return
+        for sender, response in zip(senders, self._checked(result, len(senders)), strict=True):
+            if response is not None:
+                sender._return(response)
+
+    def _checked(self, result: object, count: int) -> list[InferenceResponse | None]:
+        if self._origin.decoupled:
+            problem = (
+                f"Python model '{self._instance.name}' is using the decoupled mode and the "
+                "execute function must return None."
+            )
+        elif not isinstance(result, list):
+            problem = f"Expected a list in the execute return, found {type(result).__name__}."
+        elif len(result) != count:
+            problem = (
+                "Number of InferenceResponse objects do not match the number of InferenceRequest "
+                f"objects. Expected {count}, got {len(result)}."
+            )
+        else:
+            for item in result:
+                if item is not None and not isinstance(item, InferenceResponse):
+                    problem = (
+                        "Expected an 'InferenceResponse' object in the execute function return "
+                        f"list, found {type(item).__name__}."
+                    )
+                    break
+            else:
+                return result
+        raise InferenceError(Code.INTERNAL, problem)
+
+    def _failer(self, senders: list[Sender]) -> Callable[[BaseException], None]:
+        def fail(error: BaseException) -> None:
+            self._services.log(logging.ERROR, f"execute failed:\n{model_traceback(error)}")
+            failure = batch_failure(self._instance.name, error)
+            for sender in senders:
+                sender._fail(failure)
+
+        return fail
+
+    def _ask_ready(self) -> bool:
+        _host.current.set(self._host)
+        ready = self._result_of(self._model.is_ready())
+        if not isinstance(ready, bool):
+            raise TypeError(f"is_ready must return a bool, got {type(ready).__name__}")
+        return ready
+
+    def _result_of(self, result: Any) -> Any:
+        """What a hook returned, after running it if the hook is async."""
+        if result is None or type(result) is list or not isawaitable(result):
+            return result
+        return self._loop().finish(result)
+
+    def _loop(self) -> "LoopThread":
+        # Imported late: most models never need asyncio, and it is slow to import.
+        from inferlane.runtimes.triton_python.coroutines import LoopThread
+
+        with self._loop_lock:
+            self._loop_thread = self._loop_thread or LoopThread(f"{self._instance.name} loop")
+        return self._loop_thread

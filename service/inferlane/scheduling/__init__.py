@@ -1,0 +1,1 @@
+"""Decides what runs when: validation, admission, batching and ensembles."""

@@ -1,0 +1,186 @@
+"""Checks an ensemble's wiring at load, and orders its steps."""
+
+import graphlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inferlane.core.errors import ConfigError, suggestion
+from inferlane.core.spec import ModelSpec, StepSpec, TensorSpec, show
+
+_STEPS = ("ensemble_scheduling", "step")
+
+
+class _End(NamedTuple):
+    """One end of a tensor's way from its producer to a consumer."""
+
+    model: ModelSpec
+    tensor: TensorSpec
+
+
+class Graph(NamedTuple):
+    order: list[int]  # of the steps, producers first
+    depth: list[int]  # for each step, how many decoupled steps come before it
+    producers: dict[str, int]  # ensemble inputs are absent
+    decoupled: bool
+
+
+def check_graph(ensemble: ModelSpec, members: Sequence[ModelSpec]) -> Graph:
+    """Raises ConfigError. `members` has the model of each step."""
+    steps = ensemble.steps
+    for index, (step, member) in enumerate(zip(steps, members, strict=True)):
+        _check_member(ensemble, index, step, member)
+    sources = {name: _End(ensemble, tensor) for name, tensor in ensemble.inputs.items()}
+    producers: dict[str, int] = {}
+    for index, step in enumerate(steps):
+        for output, name in step.outputs.items():
+            if name in sources:
+                raise ConfigError(
+                    f"ensemble tensor '{name}' has two sources, '{sources[name].model.name}' and "
+                    f"'{step.model}'; give one of them another name",
+                    *(*_STEPS, index, "output_map"),
+                )
+            sources[name] = _End(members[index], members[index].outputs[output])
+            producers[name] = index
+    _check_consumers(ensemble, members, sources, producers)
+    order = _order(steps, producers)
+    depth, decoupled = _stages(ensemble, members, order)
+    return Graph(order, depth, producers, decoupled)
+
+
+def _check_member(ensemble: ModelSpec, index: int, step: StepSpec, member: ModelSpec) -> None:
+    where = (*_STEPS, index)
+    if 0 < member.max_batch_size < ensemble.max_batch_size:
+        raise ConfigError(
+            f"ensemble '{ensemble.name}' allows maximum batch size {ensemble.max_batch_size}, but "
+            f"it contains model '{member.name}' which only allows {member.max_batch_size}",
+            "max_batch_size",
+        )
+    for kind, mapped, declared in (
+        ("input", step.inputs, member.inputs),
+        ("output", step.outputs, member.outputs),
+    ):
+        for name in mapped:
+            if name not in declared:
+                raise ConfigError(
+                    f"model '{member.name}' has no {kind} '{name}', only {list(declared)}. In "
+                    f"{kind}_map, the key is the model's name for a tensor and the value is the "
+                    f"ensemble's{suggestion(name, declared)}",
+                    *(*where, f"{kind}_map"),
+                )
+    for name, tensor in member.inputs.items():
+        if name not in step.inputs and not tensor.optional:
+            raise ConfigError(
+                f"input '{name}' of model '{member.name}' is not mapped to any ensemble tensor; "
+                "add it to input_map",
+                *where,
+            )
+    if not step.outputs:
+        raise ConfigError(
+            f"the step of '{member.name}' has no output_map and can never run", *where
+        )
+
+
+def _check_consumers(
+    ensemble: ModelSpec,
+    members: Sequence[ModelSpec],
+    sources: dict[str, _End],
+    producers: dict[str, int],
+) -> None:
+    unused = dict.fromkeys(sources)
+    for index, step in enumerate(ensemble.steps):
+        for key, name in step.inputs.items():
+            where = (*_STEPS, index, "input_map")
+            if name not in sources:
+                raise ConfigError(
+                    f"'{step.model}' reads ensemble tensor '{name}', which is neither an input of "
+                    f"the ensemble nor the output of a step{suggestion(name, sources)}",
+                    *where,
+                )
+            _check_edge(
+                name, sources[name], _End(members[index], members[index].inputs[key]), where
+            )
+            unused.pop(name, None)
+    for position, (name, tensor) in enumerate(ensemble.outputs.items()):
+        if name not in producers:
+            raise ConfigError(
+                f"ensemble output '{name}' is not written by any step{suggestion(name, producers)}",
+                *("output", position),
+            )
+        _check_edge(name, sources[name], _End(ensemble, tensor), ("output", position))
+        unused.pop(name, None)
+    for name in unused:
+        if name in producers:
+            raise ConfigError(
+                f"ensemble tensor '{name}' is written by '{sources[name].model.name}' but is not "
+                "used; take it out of output_map",
+                *(*_STEPS, producers[name], "output_map"),
+            )
+        position = list(ensemble.inputs).index(name)
+        raise ConfigError(f"ensemble input '{name}' is not used by any step", "input", position)
+
+
+def _check_edge(name: str, source: _End, target: _End, where: tuple[str | int, ...]) -> None:
+    if source.tensor.datatype != target.tensor.datatype:
+        raise ConfigError(
+            f"ensemble tensor '{name}' has inconsistent data type: {source.tensor.datatype} in "
+            f"'{source.model.name}', but {target.tensor.datatype} in '{target.model.name}'",
+            *where,
+        )
+    given, wanted = (end.model.full_shape(end.tensor) for end in (source, target))
+    alternatives = [(given, wanted), (source.tensor.dims, target.tensor.dims)]
+    if source.tensor.reshape is not None:
+        alternatives.append((source.tensor.reshape, target.tensor.dims))
+    if target.tensor.reshape is not None:
+        alternatives.append((source.tensor.dims, target.tensor.reshape))
+    for left, right in alternatives:
+        pairs = zip(left, right, strict=False)
+        if len(left) == len(right) and all(a == b or -1 in (a, b) for a, b in pairs):
+            return
+    raise ConfigError(
+        f"ensemble tensor '{name}' has inconsistent shape: {show(given)} in "
+        f"'{source.model.name}', but {show(wanted)} in '{target.model.name}'",
+        *where,
+    )
+
+
+def _order(steps: Sequence[StepSpec], producers: dict[str, int]) -> list[int]:
+    needs = {
+        index: [producers[name] for name in step.inputs.values() if name in producers]
+        for index, step in enumerate(steps)
+    }
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        names = " -> ".join(f"'{steps[index].model}'" for index in cycle)
+        raise ConfigError(f"the steps form a cycle: {names}", *_STEPS, cycle[0]) from None
+
+
+def _stages(
+    ensemble: ModelSpec, members: Sequence[ModelSpec], order: list[int]
+) -> tuple[list[int], bool]:
+    """A tensor exists once per response of the last decoupled step before it.
+
+    Tensors that are read together must agree on that step, so decoupled steps form one chain.
+    """
+    streams: dict[str, tuple[int, ...]] = dict.fromkeys(ensemble.inputs, ())
+    depth = [0] * len(members)
+
+    def common_stream(names: list[str], reader: str, *where: str | int) -> tuple[int, ...]:
+        for name in names[1:]:
+            if streams[name] != streams[names[0]]:
+                raise ConfigError(
+                    f"{reader} '{names[0]}' and '{name}' originate from different decoupled "
+                    "models, so they do not come in pairs; pass both through the decoupled step",
+                    *where,
+                )
+        return streams[names[0]] if names else ()
+
+    for index in order:
+        step = ensemble.steps[index]
+        inputs = list(step.inputs.values())
+        stream = common_stream(inputs, f"the inputs of '{step.model}',", *_STEPS, index)
+        depth[index] = len(stream)
+        for name in step.outputs.values():
+            streams[name] = (*stream, index) if members[index].decoupled else stream
+    return depth, bool(common_stream(list(ensemble.outputs), "the outputs", "output"))

@@ -1,0 +1,110 @@
+"""Works out, once for each set of requested outputs, what an ensemble runs and where."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from inferlane.core.request import Servable, Tensor
+from inferlane.core.spec import ModelSpec, Shape, fits
+from inferlane.scheduling.ensemble_graph import Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """One reading of an ensemble tensor."""
+
+    tensor: str
+    name: str  # the reader's name for it
+    shared: bool  # it has other readers
+    dims: Shape
+    batch_change: int  # 1 if only the reader batches, -1 if only the writer does
+
+    def carry(self, tensor: Tensor) -> Tensor:
+        shape = tensor.shape
+        # Between a model that batches and one that does not, a batch of one comes and goes.
+        if self.batch_change > 0 and fits(shape, self.dims):
+            shape = (1, *shape)
+        elif self.batch_change < 0 and shape[:1] == (1,) and not fits(shape, self.dims):
+            shape = shape[1:]
+        return Tensor(self.name, tensor.datatype, shape, tensor.data, self.shared or tensor.shared)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    model: Servable
+    inputs: list[Edge]
+    outputs: dict[str, str]  # the member's name -> the ensemble's, for those that are needed
+    followers: list["Step"] = field(default_factory=list)  # in the same stage
+    leaders: int = 0
+    homes: tuple[Hashable, ...] = ()  # the workers among which its cluster picks one
+    keep: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Stage:
+    """Steps that run once, and then either feed a decoupled step or give the outputs."""
+
+    steps: list[Step] = field(default_factory=list)
+    stream: Step | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    stages: list[Stage]
+    outputs: list[Edge]
+
+
+def plan_route(
+    ensemble: ModelSpec, members: Sequence[Servable], graph: Graph, outputs: Sequence[str]
+) -> Route:
+    readers = Counter(outputs)
+    needed = []
+    for index in reversed(graph.order):
+        if any(name in readers for name in ensemble.steps[index].outputs.values()):
+            needed.append(index)
+            readers.update(ensemble.steps[index].inputs.values())
+
+    def edge(tensor: str, reader: ModelSpec, name: str, dims: Shape) -> Edge:
+        writer = members[graph.producers[tensor]].spec if tensor in graph.producers else ensemble
+        change = bool(reader.max_batch_size) - bool(writer.max_batch_size)
+        return Edge(tensor, name, readers[tensor] > 1, dims, change)
+
+    steps: dict[int, Step] = {}
+    stages = [Stage()]
+    for index in reversed(needed):
+        wiring, member = ensemble.steps[index], members[index].spec
+        step = steps[index] = Step(
+            members[index],
+            [edge(t, member, key, member.inputs[key].dims) for key, t in wiring.inputs.items()],
+            {key: tensor for key, tensor in wiring.outputs.items() if tensor in readers},
+        )
+        stage = stages[graph.depth[index]]
+        if member.decoupled:
+            stage.stream = step
+            stages.append(Stage())
+            continue
+        stage.steps.append(step)
+        for leader in {graph.producers.get(tensor) for tensor in wiring.inputs.values()}:
+            if leader is not None and steps[leader] in stage.steps:
+                steps[leader].followers.append(step)
+                step.leaders += 1
+    _keep_tensors_in_workers(list(steps.values()), outputs)
+    return Route(stages, [edge(n, ensemble, n, ensemble.outputs[n].dims) for n in outputs])
+
+
+def _keep_tensors_in_workers(steps: list[Step], outputs: Sequence[str]) -> None:
+    """Leave a tensor where it is made if one worker can run its writer and all of its readers.
+
+    Steps tied together that way form a cluster, and each request runs a cluster in one worker.
+    """
+    clusters = {step: {step} for step in steps}
+    for step in steps:
+        for key, tensor in step.outputs.items():
+            if tensor in outputs:
+                continue
+            readers = [other for other in steps if any(e.tensor == tensor for e in other.inputs)]
+            cluster = set().union(*(clusters[member] for member in (step, *readers)))
+            if homes := tuple(frozenset.intersection(*(s.model.homes for s in cluster))):
+                step.keep += (key,)
+                for member in cluster:
+                    clusters[member], member.homes = cluster, homes

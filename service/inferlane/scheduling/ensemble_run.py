@@ -1,0 +1,241 @@
+"""One request's way through an ensemble."""
+
+import functools
+from collections import deque
+from dataclasses import dataclass
+
+from inferlane.core.errors import InferenceError
+from inferlane.core.request import Call, Deliver, Request, Response, Tensor
+from inferlane.scheduling.ensemble_route import Edge, Route, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Journey:
+    """What all the stages of one request share."""
+
+    route: Route
+    request: Request
+    turn: int  # spreads requests over the workers that could run them
+    max_inflight: int
+
+    def submit(self, step: Step, values: dict[str, Tensor], deliver: Deliver) -> Call:
+        request = self.request
+        home, keep = request.home, step.keep
+        if home is not None:
+            keep += tuple(key for key, tensor in step.outputs.items() if tensor in request.keep)
+        elif step.homes:
+            home = step.homes[self.turn % len(step.homes)]
+        member_request = Request(
+            _read(step.inputs, values),
+            tuple(step.outputs),
+            request.id,
+            request.parameters,
+            request.correlation_id,
+            request.flags,
+            request.timeout_us,
+            request.waiter,
+            home,
+            keep,
+        )
+        return step.model.submit(member_request, deliver)
+
+
+def _read(edges: list[Edge], values: dict[str, Tensor]) -> list[Tensor]:
+    """A tensor that was left out stays out; a member that requires it refuses the request."""
+    tensors = []
+    for edge in edges:
+        # Its only reader takes it, so that its memory is freed as early as possible.
+        tensor = values.get(edge.tensor) if edge.shared else values.pop(edge.tensor, None)
+        if tensor is not None:
+            tensors.append(edge.carry(tensor))
+    return tensors
+
+
+def _named(step: Step, response: Response) -> dict[str, Tensor]:
+    return {step.outputs[tensor.name]: tensor for tensor in response.outputs or ()}
+
+
+class StageRun:
+    """Runs a stage's steps as their inputs appear, then the stages after it. Implements `Call`."""
+
+    __slots__ = (
+        "_calls",
+        "_deliver",
+        "_index",
+        "_journey",
+        "_paused",
+        "_rest",
+        "_values",
+        "_waits",
+    )
+
+    def __init__(
+        self, journey: Journey, index: int, values: dict[str, Tensor], deliver: Deliver
+    ) -> None:
+        self._journey = journey
+        self._index = index
+        self._values = values
+        self._deliver = deliver
+        self._calls: dict[Step, Call] = {}
+        self._waits: dict[Step, int] = {}
+        self._rest: _Stream | None = None
+        self._paused = False
+
+    def start(self) -> None:
+        """Raises InferenceError if a first step refuses. An empty stage delivers at once."""
+        self._advance([s for s in self._journey.route.stages[self._index].steps if not s.leaders])
+
+    def cancel(self) -> None:
+        while self._calls:
+            self._calls.popitem()[1].cancel()
+        self._values = {}
+        if rest := self._rest:
+            self._rest = None
+            rest.cancel()
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._rest:
+            self._rest.set_paused(True)
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._rest:
+            self._rest.set_paused(False)
+
+    def _advance(self, ready: list[Step]) -> None:
+        journey = self._journey
+        try:
+            for step in ready:
+                on_response = functools.partial(self._on_response, step)
+                self._calls[step] = journey.submit(step, self._values, on_response)
+            if self._calls:
+                return
+            if stream := journey.route.stages[self._index].stream:
+                self._rest = _Stream(journey, self._index + 1, stream, self._values, self._deliver)
+                self._rest.set_paused(self._paused)
+                self._values = {}
+                return
+        except InferenceError:
+            self.cancel()
+            raise
+        outputs = _read(journey.route.outputs, self._values)
+        self._values = {}
+        self._deliver(Response(outputs))
+
+    def _on_response(self, step: Step, response: Response) -> None:
+        del self._calls[step]
+        if response.error:
+            self.cancel()
+            self._deliver(Response(error=response.error))
+            return
+        self._values.update(_named(step, response))
+        ready = []
+        for follower in step.followers:
+            waits = self._waits[follower] = self._waits.get(follower, follower.leaders) - 1
+            if not waits:
+                ready.append(follower)
+        try:
+            self._advance(ready)
+        except InferenceError as error:
+            self._deliver(Response(error=error.with_traceback(None)))
+
+
+class _Branch:
+    """The later stages' work on one response of a decoupled step."""
+
+    __slots__ = ("responses", "run")
+
+    def __init__(self) -> None:
+        self.responses: deque[Response] = deque()
+        self.run: StageRun | None = None
+
+
+class _Stream:
+    """Runs the later stages for each response of a decoupled step, and keeps their order."""
+
+    def __init__(
+        self, journey: Journey, index: int, step: Step, values: dict[str, Tensor], deliver: Deliver
+    ) -> None:
+        self._journey = journey
+        self._index = index
+        self._step = step
+        self._deliver = deliver
+        # A later stream that is held back would occupy the instance that an earlier one needs.
+        self._limit = 1 if journey.route.stages[index].stream else journey.max_inflight
+        self._unstarted: deque[Response] = deque()
+        self._branches: deque[_Branch] = deque()
+        self._source_ended = self._ended = self._paused = self._pumping = False
+        self._source = journey.submit(step, values, self._on_source)
+
+    def cancel(self) -> None:
+        self._ended = True
+        self._source.cancel()
+        self._unstarted.clear()
+        while self._branches:
+            if run := self._branches.pop().run:
+                run.cancel()
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        for branch in list(self._branches):
+            if branch.run:
+                (branch.run.pause if paused else branch.run.resume)()
+        self._pump()
+
+    def _on_source(self, response: Response) -> None:
+        self._source_ended = response.final
+        if response.outputs is not None or response.error:
+            self._unstarted.append(response)
+        self._pump()
+
+    def _on_branch(self, branch: _Branch, response: Response) -> None:
+        branch.responses.append(response)
+        self._pump()
+
+    def _pump(self) -> None:
+        if self._pumping:  # a branch or the consumer called back; the loop below will see to it
+            return
+        self._pumping = True
+        try:
+            while not self._ended and (self._forward() or self._start_branch()):
+                pass
+        finally:
+            self._pumping = False
+        if self._ended:
+            return
+        if self._source_ended and not self._branches and not self._unstarted:
+            self._ended = True
+            self._deliver(Response())
+        else:
+            (self._source.pause if self._paused or self._unstarted else self._source.resume)()
+
+    def _forward(self) -> bool:
+        if not self._branches or not self._branches[0].responses:
+            return False
+        response = self._branches[0].responses.popleft()
+        if response.error:
+            self.cancel()
+        elif response.final:
+            self._branches.popleft().run = None
+            self._ended = self._source_ended and not self._branches and not self._unstarted
+        response.final = self._ended
+        if response.final or response.outputs is not None:
+            self._deliver(response)
+        return True
+
+    def _start_branch(self) -> bool:
+        if self._paused or not self._unstarted or len(self._branches) >= self._limit:
+            return False
+        response, branch = self._unstarted.popleft(), _Branch()
+        self._branches.append(branch)
+        if response.error:
+            branch.responses.append(response)
+            return True
+        deliver = functools.partial(self._on_branch, branch)
+        branch.run = StageRun(self._journey, self._index, _named(self._step, response), deliver)
+        try:
+            branch.run.start()
+        except InferenceError as error:
+            branch.responses.append(Response(error=error.with_traceback(None)))
+        return True

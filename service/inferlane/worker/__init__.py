@@ -1,0 +1,1 @@
+"""The process that runs models. Needs only the standard library and numpy."""

@@ -1,0 +1,4 @@
+from inferlane.worker.main import main
+
+if __name__ == "__main__":
+    main()

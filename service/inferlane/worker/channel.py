@@ -1,0 +1,102 @@
+"""A worker's end of its socket, shared by all of the worker's threads."""
+
+import contextlib
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeVar
+
+from inferlane.ipc import framing
+from inferlane.ipc.messages import Message
+
+T = TypeVar("T")
+
+
+class Outbox:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._pending: deque[Message] = deque()
+        self._lock = threading.Lock()
+        self.disowned = False
+
+    def post(self, message: Message) -> None:
+        """Queue a message to leave with the next one that is sent. Safe in a finalizer."""
+        self._pending.append(message)
+
+    def send(self, message: Message, *, wait: bool = True) -> None:
+        """Write it and all before it. Without `wait`, a thread that is writing takes it along."""
+        pending = self._pending
+        pending.append(message)
+        while not self.disowned and self._lock.acquire(wait):
+            try:
+                if messages := [pending.popleft() for _ in range(len(pending))]:
+                    self._socket.sendall(framing.encode(messages))
+            except OSError:
+                pass  # the front end is gone, which the inbox will find
+            finally:
+                self._lock.release()
+            if not pending:
+                return
+            wait = False
+
+
+class Inbox:
+    """Hands each message to `handle`, in order. `handle` must not wait for another message.
+
+    `pump` reads in the background, so that a cancellation arrives while a model runs. A thread
+    that waits for a message reads the socket itself when it can: waking one thread in order to
+    wake another would add a context switch to every request and every BLS call.
+    """
+
+    def __init__(
+        self, sock: socket.socket, handle: Callable[[Message], None], on_close: Callable[[], None]
+    ) -> None:
+        self._socket = sock
+        self._fd = sock.fileno()
+        self._handle = handle
+        self._on_close = on_close
+        self._decoder = framing.Decoder()
+        self._buffer = memoryview(bytearray(framing.READ_SIZE))
+        self._reading = threading.Lock()
+        self._closed = False
+        # Only epoll can take the socket from a sleeping thread without waking it.
+        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        if self._epoll:
+            self._epoll.register(self._fd, select.EPOLLIN)
+
+    def pump(self) -> None:
+        """Read until the front end closes the socket."""
+        while not self._closed:
+            if self._epoll is None:
+                self._read(0)
+                continue
+            self._epoll.poll()
+            with self._reading, contextlib.suppress(BlockingIOError):
+                self._read(socket.MSG_DONTWAIT)
+
+    def take(self, queue: SimpleQueue[T]) -> T:
+        """Wait for an item of a queue that only `handle` fills and only the caller empties."""
+        if self._epoll and queue.empty() and self._reading.acquire(blocking=False):
+            try:
+                self._epoll.modify(self._fd, 0)
+                while queue.empty() and not self._closed:
+                    self._read(0)
+            finally:
+                self._reading.release()
+                self._epoll.modify(self._fd, select.EPOLLIN)
+        return queue.get()
+
+    def _read(self, flags: int) -> None:
+        try:
+            size = self._socket.recv_into(self._buffer, 0, flags)
+        except ConnectionError:
+            size = 0
+        if size:
+            for message in self._decoder.feed(self._buffer[:size]):
+                self._handle(message)
+        elif not self._closed:
+            self._closed = True
+            self._on_close()

@@ -1,0 +1,133 @@
+"""One request inside a worker, from its arrival to its last response."""
+
+import logging
+import math
+import threading
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from inferlane.core import strings
+from inferlane.core.errors import Code, InferenceError, describe, invalid
+from inferlane.core.request import Parameter
+from inferlane.ipc.messages import WINDOW_BYTES, Reply, Submit, window_cost, wire_error
+from inferlane.runtimes.base import NamedArrays
+from inferlane.worker.connection import Connection
+from inferlane.worker.services import LaneServices
+
+
+@dataclass(slots=True)
+class TaskContext:
+    """What the tasks of one lane share."""
+
+    connection: Connection
+    services: LaneServices
+    open_tasks: "dict[int, RequestTask]"
+    declared_outputs: frozenset[str] = frozenset()
+
+
+class RequestTask:
+    __slots__ = (
+        "_cancelled",
+        "_context",
+        "_credits",
+        "_lock",
+        "_unacknowledged",
+        "call_ids",
+        "ended",
+        "header",
+        "inputs",
+        "refusal",
+    )
+
+    def __init__(self, submit: Submit, context: TaskContext) -> None:
+        self.header = submit
+        self.call_ids = [submit.call_id]
+        self.inputs: NamedArrays = []
+        self.refusal: InferenceError | None = None
+        self.ended = False
+        self._context = context
+        self._cancelled = False
+        self._lock = threading.Lock()
+        self._unacknowledged = 0
+        self._credits: SimpleQueue[int] = SimpleQueue()
+        for tensor in submit.inputs:
+            try:
+                self.inputs.append((tensor[0], context.connection.tensors.claim(tensor)))
+            except ValueError as cause:
+                count = math.prod(tensor[2])
+                self.refusal = invalid(strings.count_mismatch(tensor[0], count, cause))
+            except (MemoryError, OSError) as cause:
+                message = f"cannot read input '{tensor[0]}': {describe(cause)}"
+                self.refusal = InferenceError(Code.UNAVAILABLE, message)
+        submit.inputs.clear()
+
+    def take_inputs(self) -> NamedArrays:
+        inputs, self.inputs = self.inputs, []
+        return inputs
+
+    def is_cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._credits.put(0)  # wakes a sender that waits for the consumer
+
+    def credit(self, cost: int) -> None:
+        self._credits.put(cost)
+
+    def respond(
+        self,
+        outputs: NamedArrays | None,
+        parameters: dict[str, Parameter] | None = None,
+        error: InferenceError | None = None,
+        *,
+        final: bool = True,
+        flush: bool = True,
+    ) -> None:
+        connection = self._context.connection
+        if connection.outbox.disowned:
+            raise RuntimeError("a forked child cannot send responses; return them to its parent")
+        if error:
+            self._context.services.exit_if_device_faulted()
+        with self._lock:
+            if self.ended:
+                return
+            if outputs is not None or not final:
+                while self._unacknowledged >= WINDOW_BYTES and not self._cancelled:
+                    self._unacknowledged -= connection.inbox.take(self._credits)
+            if self._cancelled and not final:
+                return
+            tensors = None
+            if outputs is not None and not self._cancelled:
+                tensors = connection.tensors.offer(self._wanted(outputs), self.header.keep)
+            if final:
+                self.end()
+            else:
+                self._unacknowledged += window_cost(tensors)
+            reply = Reply(self.header.call_id, tensors, parameters, wire_error(error), final)
+            (connection.outbox.send if flush else connection.outbox.post)(reply)
+
+    def abandon(self, error: InferenceError) -> None:
+        outbox = self._context.connection.outbox
+        if self.ended or outbox.disowned:
+            return
+        self.end()
+        if not self._cancelled:
+            self._context.services.log(logging.ERROR, error.message, wait=False)
+        outbox.send(Reply(self.header.call_id, None, None, wire_error(error), True), wait=False)
+
+    def end(self) -> None:
+        self.ended = True
+        self.inputs = []
+        self._context.open_tasks.pop(self.header.call_id, None)
+
+    def _wanted(self, outputs: NamedArrays) -> NamedArrays:
+        requested = self.header.outputs
+        wanted = [output for output in outputs if output[0] in requested]
+        if len(wanted) != len(outputs):
+            for name, _ in outputs:
+                if name not in self._context.declared_outputs:
+                    self._context.services.warn_once(
+                        f"output '{name}' is not in the model's config, so it is never sent"
+                    )
+        return wanted

@@ -1,0 +1,195 @@
+"""`InferenceRequest`: what a model receives, and what it builds to call another model."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Parameter
+from triton_python_backend_utils import _host, _parameters
+from triton_python_backend_utils._errors import TritonModelException, as_text
+from triton_python_backend_utils._response import (
+    InferenceResponse,
+    InferenceResponseSender,
+    ResponseIterator,
+)
+from triton_python_backend_utils._tensor import Tensor, tensor_list
+
+if TYPE_CHECKING:
+    import asyncio
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+
+
+class MemoryType(IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+TRITONSERVER_MEMORY_GPU = MemoryType.TRITONSERVER_MEMORY_GPU
+TRITONSERVER_MEMORY_CPU = MemoryType.TRITONSERVER_MEMORY_CPU
+
+
+@dataclass(frozen=True, slots=True)
+class PreferredMemory:
+    """Where a caller wants the outputs of its call."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    __slots__ = ()
+
+    def get_context(self, mode: str = "text") -> str | None:
+        """None, which is Triton's answer while tracing is off."""
+        return None
+
+
+_REQUIRED: Any = object()
+
+
+class InferenceRequest:
+    __slots__ = (
+        "__weakref__",
+        "_correlation_id",
+        "_flags",
+        "_id",
+        "_inputs",
+        "_model_name",
+        "_model_version",
+        "_outputs",
+        "_parameters",
+        "_preferred_memory",
+        "_sender",
+        "_timeout",
+    )
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Sequence[Tensor] = _REQUIRED,
+        requested_output_names: Iterable[str] = _REQUIRED,
+        model_name: str = _REQUIRED,
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Parameter] | str | None = None,
+    ) -> None:
+        if inputs is _REQUIRED or requested_output_names is _REQUIRED or model_name is _REQUIRED:
+            raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
+        if not isinstance(requested_output_names, Iterable) or isinstance(
+            requested_output_names, str | bytes
+        ):
+            raise TypeError("requested_output_names must be a list of names")
+        if not isinstance(preferred_memory, PreferredMemory | None):
+            raise TypeError("preferred_memory must be a PreferredMemory")
+        self._id = as_text("request_id", request_id)
+        self._correlation_id = _correlation_id(correlation_id)
+        self._inputs = tensor_list("inputs", inputs)
+        self._outputs = tuple([as_text("an output name", name) for name in requested_output_names])
+        self._model_name = as_text("model_name", model_name)
+        self._model_version = _integer("model_version", model_version)
+        self._flags = _integer("flags", flags)
+        self._timeout = _integer("timeout", timeout)
+        self._preferred_memory = preferred_memory
+        self._parameters = _parameters.checked(parameters)
+        self._sender: InferenceResponseSender | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = _integer("flags", flags)
+
+    def timeout(self) -> int:
+        """In microseconds; 0 if there is none."""
+        return self._timeout
+
+    def parameters(self) -> str:
+        """The parameters as JSON text."""
+        return _parameters.to_json(self._parameters)
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if self._sender is None:
+            raise TritonModelException("only a request given to `execute` has a response sender")
+        return self._sender
+
+    def is_cancelled(self) -> bool:
+        return self._sender is not None and self._sender.is_cancelled()
+
+    def set_release_flags(self, flags: int) -> None:
+        if _integer("flags", flags) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+            raise TritonModelException(
+                "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the "
+                "model is not configured to handle such a release flag."
+            )
+
+    @overload
+    def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
+    @overload
+    def exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
+    @overload
+    def exec(self, decoupled: bool) -> InferenceResponse | ResponseIterator: ...
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        """Call the model. A failure comes back in the response and is not raised."""
+        answers = _host.require("exec()").call(self, bool(decoupled))
+        return ResponseIterator(answers) if decoupled else next(answers)
+
+    def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
+        """Like `exec`. The call starts at once, whenever its result is awaited."""
+        import asyncio  # most workers never need it, and it is slow to import
+
+        loop = asyncio.get_running_loop()
+        answers = _host.require("async_exec()").call(self, bool(decoupled))
+
+        async def result() -> InferenceResponse | ResponseIterator:
+            await answers.arrival()
+            return ResponseIterator(answers) if decoupled else next(answers)
+
+        return loop.create_task(result())
+
+    def __repr__(self) -> str:
+        return f"InferenceRequest({self._model_name!r}, id={self._id!r}, {self._inputs!r})"
+
+
+def _integer(argument: str, value: Any) -> int:
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        raise TypeError(f"{argument} must be an int, got {type(value).__name__}") from None
+
+
+def _correlation_id(value: object) -> int | str:
+    if isinstance(value, str):
+        return as_text("correlation_id", value)
+    return _integer("correlation_id", value)
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    for tensor in inference_request.inputs():
+        if tensor.name() == name:
+            return tensor
+    return None
