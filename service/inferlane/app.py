@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
 import time
@@ -113,6 +114,7 @@ def run(settings: Settings, on_ready: Callable[[Server], Awaitable[None]]) -> No
     """Serve until SIGINT or SIGTERM. Raises StartupError."""
     keep_large_blocks()
     _allow_more_descriptors()
+    _yield_on_wakeup()
     uvloop.run(_serve(settings, on_ready))
 
 
@@ -148,3 +150,14 @@ def _allow_more_descriptors() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _yield_on_wakeup() -> None:
+    """Have the threads and workers started from here on wait for a core instead of seizing one.
+
+    Every request wakes several of them, and by default each preempts the event loop that woke
+    it. SCHED_BATCH keeps their share of the CPU. A policy that the operator chose is left alone.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

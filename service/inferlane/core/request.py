@@ -49,7 +49,7 @@ class Request:
     inputs: list[Tensor]
     outputs: tuple[str, ...] = ()  # empty means all
     id: str = ""
-    parameters: dict[str, Parameter] = field(default_factory=dict)
+    parameters: dict[str, Parameter] = field(default_factory=dict)  # shared; never changed
     correlation_id: int | str = 0
     flags: int = 0
     timeout_us: int = 0

@@ -1,7 +1,8 @@
 """Reads a `ModelInferRequest`."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,9 +11,10 @@ from inferlane.core import strings
 from inferlane.core.datatypes import BYTES, STORAGE
 from inferlane.core.errors import Code, InferenceError, invalid
 from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
+from inferlane.core.spec import Shape
 from inferlane_protocol.inference_pb2 import InferParameter, ModelInferRequest
 
-EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"
+_EMPTY_FINAL = "triton_enable_empty_final_response"
 
 # The field of `contents` for each datatype, and the type of that field's elements.
 _CONTENTS: dict[str, tuple[str, type]] = {
@@ -29,6 +31,21 @@ _FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
 # Answering without these would give the client something other than what it asked for.
 _UNSUPPORTED = {"shared_memory_region": "shared memory", "classification": "classification"}
 
+# A client sends the same names, shapes and parameters again and again. Reading them through
+# protobuf's Python objects is the dearest part of a small request, so it is remembered.
+_MAX_REMEMBERED_BYTES = 2048
+
+
+class Header(NamedTuple):
+    """A request without its id and raw contents."""
+
+    model: str
+    version: str
+    # Each with its typed contents, if it has any.
+    inputs: tuple[tuple[str, str, Shape, bytes | None], ...]
+    template: Request
+    wants_empty_final: bool
+
 
 def parse(data: bytes) -> ModelInferRequest:
     try:
@@ -37,43 +54,63 @@ def parse(data: bytes) -> ModelInferRequest:
         raise invalid(f"the message is not a ModelInferRequest: {error}") from None
 
 
-def to_request(message: ModelInferRequest) -> Request:
-    inputs, raw = message.inputs, message.raw_input_contents
-    has_raw = bool(raw)
-    tensors = []
-    for index, tensor in enumerate(inputs):
-        if tensor.parameters:
-            _refuse_unsupported(tensor.name, tensor.parameters)
-        if not has_raw:
-            data = _typed_contents(tensor, message.model_name)
-        elif tensor.HasField("contents") and tensor.contents.ListFields():
+def read(message: ModelInferRequest) -> tuple[Header, Request]:
+    """Takes the message apart."""
+    request_id, raw = message.id, message.raw_input_contents[:]
+    if raw:
+        message.ClearField("id")
+        message.ClearField("raw_input_contents")
+    if raw and len(rest := message.SerializeToString()) <= _MAX_REMEMBERED_BYTES:
+        header = _remembered_header(rest)
+    else:
+        header = _header(message, has_raw=bool(raw))
+    if raw and len(raw) != len(header.inputs):
+        raise invalid(
+            f"expected one raw_input_contents for each of the {len(header.inputs)} inputs for "
+            f"model '{header.model}', got {len(raw)}"
+        )
+    tensors = [
+        Tensor(name, datatype, shape, raw[index] if typed is None else typed)
+        for index, (name, datatype, shape, typed) in enumerate(header.inputs)
+    ]
+    like = header.template
+    request = Request(
+        tensors,
+        like.outputs,
+        request_id,
+        like.parameters,
+        like.correlation_id,
+        like.flags,
+        like.timeout_us,
+    )
+    return header, request
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered_header(data: bytes) -> Header:
+    return _header(ModelInferRequest.FromString(data), has_raw=True)
+
+
+def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
+    model = message.model_name
+    inputs = []
+    for tensor in message.inputs:
+        _refuse_unsupported(tensor.name, tensor.parameters)
+        if has_raw and tensor.contents.ListFields():
             raise invalid(
                 "contents field must not be specified when using raw_input_contents for "
-                f"'{tensor.name}' for model '{message.model_name}'"
+                f"'{tensor.name}' for model '{model}'"
             )
-        else:
-            data = raw[index] if index < len(raw) else b""
-        tensors.append(Tensor(tensor.name, tensor.datatype, tuple(tensor.shape[:]), data))
-    if has_raw and len(raw) != len(inputs):
-        raise invalid(
-            f"expected one raw_input_contents for each of the {len(inputs)} inputs for model "
-            f"'{message.model_name}', got {len(raw)}"
-        )
-    outputs = []
+        typed = None if has_raw else _typed_contents(tensor, model)
+        inputs.append((tensor.name, tensor.datatype, tuple(tensor.shape), typed))
     for output in message.outputs:
-        if output.parameters:
-            _refuse_unsupported(output.name, output.parameters)
-        outputs.append(output.name)
-    request = Request(tensors, tuple(outputs), message.id)
-    if message.parameters:
-        for key in sorted(message.parameters):
-            _apply_parameter(request, key, message.parameters[key])
-    return request
-
-
-def wants_empty_final(message: ModelInferRequest) -> bool:
+        _refuse_unsupported(output.name, output.parameters)
+    template = Request([], tuple(output.name for output in message.outputs))
     parameters = message.parameters
-    return EMPTY_FINAL_RESPONSE in parameters and parameters[EMPTY_FINAL_RESPONSE].bool_param
+    for key in sorted(parameters):
+        _apply_parameter(template, key, parameters[key])
+    empty_final = _EMPTY_FINAL in parameters and parameters[_EMPTY_FINAL].bool_param
+    return Header(model, message.model_version, tuple(inputs), template, empty_final)
 
 
 def _apply_parameter(request: Request, key: str, parameter: InferParameter) -> None:
@@ -87,7 +124,7 @@ def _apply_parameter(request: Request, key: str, parameter: InferParameter) -> N
     elif key in ("priority", "timeout"):
         expected = None if is_count else "an integer >= 0"
         request.timeout_us = value if key == "timeout" else request.timeout_us
-    elif key in _FLAGS or key == EMPTY_FINAL_RESPONSE:
+    elif key in _FLAGS or key == _EMPTY_FINAL:
         expected = None if isinstance(value, bool) else "a bool"
         request.flags |= _FLAGS.get(key, 0) if value else 0
     elif key.startswith("triton_"):

@@ -97,6 +97,7 @@ def _parameters(parameters: Mapping[str, Parameter]) -> bytes:
     return message.SerializeToString()
 
 
+@functools.lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
     digits = []
     while number > 0x7F:

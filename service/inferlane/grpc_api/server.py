@@ -49,7 +49,7 @@ class GrpcServer:
             [self._inference_handler(), *reflection.handlers([SERVICE_NAME, _HEALTH.full_name])]
         )
         health = Health(self._repository, SERVICE_NAME)
-        health_pb2_grpc.add_HealthServicer_to_server(health, server)
+        health_pb2_grpc.add_HealthServicer_to_server(health, server)  # type: ignore[arg-type]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
             port = server.add_insecure_port(address)

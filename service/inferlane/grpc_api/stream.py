@@ -111,9 +111,9 @@ class InferenceStream:
         try:
             message = requests.parse(data)
             exchange.id = message.id
-            model = self._catalog.find(message.model_name, message.model_version)
+            header, request = requests.read(message)
+            model = self._catalog.find(header.model, header.version)
             exchange.spec = model.spec
-            request = requests.to_request(message)
             exchange.call = model.submit(request, functools.partial(self._on_response, exchange))
         except InferenceError as error:
             self._in_order.append(exchange)
@@ -124,7 +124,7 @@ class InferenceStream:
         if not model.spec.decoupled:
             self._in_order.append(exchange)
             return
-        exchange.wants_empty_final = requests.wants_empty_final(message)
+        exchange.wants_empty_final = header.wants_empty_final
         if self._paused:
             exchange.call.pause()
 

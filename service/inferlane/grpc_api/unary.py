@@ -1,6 +1,7 @@
 """`ModelInfer`."""
 
 import asyncio
+import functools
 
 from inferlane.core.errors import Code, InferenceError
 from inferlane.core.request import Catalog, Response
@@ -11,33 +12,29 @@ from inferlane.grpc_api.status import Context, abort
 class UnaryInference:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._loop = asyncio.get_running_loop()
 
     async def handle(self, data: bytes, context: Context) -> bytes:
+        answer: asyncio.Future[Response] = self._loop.create_future()
         try:
-            return await self._infer(data)
+            header, request = requests.read(requests.parse(data))
+            model = self._catalog.find(header.model, header.version)
+            if model.spec.decoupled:
+                raise InferenceError(
+                    Code.UNSUPPORTED,
+                    "ModelInfer RPC doesn't support models with decoupled transaction policy; "
+                    f"call '{model.spec.name}' through ModelStreamInfer",
+                )
+            call = model.submit(request, functools.partial(_resolve, answer))
         except InferenceError as error:
             await abort(context, error.with_traceback(None))
-
-    async def _infer(self, data: bytes) -> bytes:
-        message = requests.parse(data)
-        model = self._catalog.find(message.model_name, message.model_version)
-        if model.spec.decoupled:
-            raise InferenceError(
-                Code.UNSUPPORTED,
-                "ModelInfer RPC doesn't support models with decoupled transaction policy; "
-                f"call '{model.spec.name}' through ModelStreamInfer",
-            )
-        request = requests.to_request(message)
-        del message  # it holds a copy of every tensor
-        answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        call = model.submit(request, lambda response: _resolve(answer, response))
         try:
             response = await answer
         except asyncio.CancelledError:  # the client left, or its deadline passed
             call.cancel()
             raise
-        if error := response.error:
-            raise InferenceError(error.code, error.message)
+        if response.error:
+            await abort(context, response.error)
         return responses.encode_unary(model.spec, request.id, response)
 
 
