@@ -1,0 +1,42 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.support.models import Repository
+from tests.support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path / "models")
+
+
+@pytest.fixture
+def serve(repository):
+    """Starts servers on `repository` and stops them after the test."""
+    with contextlib.ExitStack() as servers:
+
+        def start(*flags, wait=True, **options):
+            server = servers.enter_context(Server(repository.path, *flags, **options))
+            return server.ready() if wait else server
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def server(request, tmp_path_factory):
+    """One server for a whole module, on the models that its `build(repository)` writes."""
+    repository = Repository(tmp_path_factory.mktemp("models"))
+    request.module.build(repository)
+    with Server(repository.path, *getattr(request.module, "FLAGS", ())) as server:
+        server.repository = repository
+        yield server.ready()
+
+
+@pytest.fixture
+def client(server):
+    return server.client()

@@ -1,0 +1,106 @@
+"""Runs `inferlane serve` as a user does, and watches its log."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import tritonclient.grpc as triton
+
+PATIENCE = 60
+COMMAND = (sys.executable, "-m", "inferlane")
+
+
+def eventually(condition, what="the condition"):
+    """For the few things that announce nothing, such as the end of another process."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    """A context manager. `flags` follow `serve`; the ports are free ones unless they say."""
+
+    def __init__(self, *flags, command=COMMAND, env=None, cwd=None):
+        self.process = subprocess.Popen(
+            [*command, "serve", "--grpc-port=0", "--http-port=0", *map(str, flags)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+        )
+        self.log = ""
+        self._ended = False
+        self._grew = threading.Condition()
+        self._clients = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for client in self._clients:
+            client.close()
+        try:
+            self.stop()
+        finally:
+            self.process.kill()
+            print(self.log)  # pytest shows it if the test failed
+
+    def ready(self):
+        """Wait until every model has loaded or failed to."""
+        self.wait_for_log(r"^  (gRPC|HTTP)  ")
+        return self
+
+    @property
+    def address(self):
+        return self.wait_for_log(r"listening for gRPC on (\S+)")[1]
+
+    @property
+    def http_address(self):
+        return self.wait_for_log(r"listening for HTTP on (\S+)")[1]
+
+    def client(self):
+        self._clients.append(triton.InferenceServerClient(self.address))
+        return self._clients[-1]
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def wait_for_log(self, pattern, count=1):
+        """The `count`th match of the pattern, once the log has it."""
+
+        def matches():
+            return list(re.finditer(pattern, self.log, re.MULTILINE))
+
+        with self._grew:
+            self._grew.wait_for(lambda: len(matches()) >= count or self._ended, PATIENCE)
+            assert len(matches()) >= count, f"{pattern!r} is not in the log:\n{self.log}"
+            return matches()[count - 1]
+
+    def wait(self):
+        """The exit status, once the server has ended and its log is whole."""
+        status = self.process.wait(PATIENCE)
+        self._reader.join(PATIENCE)
+        return status
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.wait()
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                with self._grew:
+                    self.log += line.decode(errors="replace")
+                    self._grew.notify_all()
+        with self._grew:
+            self._ended = True
+            self._grew.notify_all()
