@@ -142,7 +142,9 @@ class Loader:
                     f"{error}",
                     *where,
                 ) from None
-        return Served(Ensemble(spec, members, strict_outputs=self._options.strict_outputs), config)
+        ensemble = Ensemble(spec, members, strict_outputs=self._options.strict_outputs)
+        config.model_transaction_policy.decoupled = ensemble.spec.decoupled  # clients read it
+        return Served(ensemble, config)
 
     def _member(self, name: str, version: str) -> Servable:
         try:
