@@ -1,16 +1,18 @@
 """Finds model folders and their versions."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from inferlane.core.errors import ConfigError, LoadError, StartupError
+from inferlane.core.errors import ConfigError, LoadError, StartupError, printable
 from inferlane.repository.backends import MODEL_FILES, is_ensemble
 from inferlane.repository.config_file import CONFIG_NAME
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 _CLUTTER = ("__pycache__", "__MACOSX", "lost+found")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_NEARLY_CONFIG = re.compile(r"config\.(pb.*|txt|.*proto.*)|.*\.pbtxt", re.IGNORECASE)
 
 
 def find_models(paths: Sequence[Path], lone_name: str | None) -> dict[str, list[Path]]:
@@ -24,7 +26,7 @@ def find_models(paths: Sequence[Path], lone_name: str | None) -> dict[str, list[
                 f"cannot read the model repository {path}: {error.strerror}"
             ) from None
         for name, folder in found:
-            models.setdefault(name, []).append(folder)
+            models.setdefault(printable(name), []).append(folder)
     return dict(sorted(models.items()))
 
 
@@ -34,11 +36,9 @@ def select_versions(folder: Path, config: ModelConfig) -> list[int]:
     if not present and is_ensemble(config):  # its version folders would be empty anyway
         present = sorted(set(policy.specific.versions)) or [1]
     if not present:
-        stray = next((name for name in sorted(MODEL_FILES) if (folder / name).exists()), None)
-        advice = f"move {stray} into" if stray else "put the model's file in"
         raise LoadError(
             "at least one version must be available, but there is no version folder; "
-            f"{advice} {folder / '1'}"
+            + _layout_advice(folder)
         )
     if policy.HasField("all"):
         return present
@@ -55,13 +55,34 @@ def select_versions(folder: Path, config: ModelConfig) -> list[int]:
     return chosen
 
 
+def misplaced_config(folder: Path) -> Path | None:
+    """A file that was probably meant as the config of a model that has none."""
+    if (folder / CONFIG_NAME).exists():
+        return None
+    candidates = (*sorted(folder.glob("*")), *sorted(folder.glob(f"[0-9]*/{CONFIG_NAME}")))
+    return next((path for path in candidates if _NEARLY_CONFIG.fullmatch(path.name)), None)
+
+
+def _layout_advice(folder: Path) -> str:
+    first = folder / "1"
+    for name in sorted(MODEL_FILES):
+        if (folder / name).exists():
+            return f"move {name} into {first}"
+    for sub in sorted(_subfolders(folder)):
+        if _is_version_folder(sub):
+            return f"a version's name is a number with no leading zero, so rename {sub} to {first}"
+        if _is_model(sub):
+            return f"{sub} is a model, so the repository to serve may be {folder}"
+    return f"put the model's file in {first}"
+
+
 def _models_in(path: Path, lone_name: str | None) -> list[tuple[str, Path]]:
     if path.is_file():
         raise StartupError(f"{path} is a file; give a model repository or one model's folder")
     folders = _subfolders(path)
-    versions = [sub for sub in folders if _VERSION.fullmatch(sub.name)]
-    if (path / CONFIG_NAME).exists() or any(map(_is_version_folder, versions)):
-        return [(lone_name or path.resolve().name, path)]
+    if _is_model(path):
+        # Not resolved, since a link's own name is the one that the operator chose.
+        return [(lone_name or os.path.basename(os.path.abspath(path)), path)]
     if lone_name:
         raise StartupError(f"--model-name needs one model's folder, but {path} is a repository")
     if not folders and _is_version_folder(path):
@@ -72,9 +93,23 @@ def _models_in(path: Path, lone_name: str | None) -> list[tuple[str, Path]]:
     return [(folder.name, folder) for folder in folders]
 
 
+def _is_model(folder: Path) -> bool:
+    folders = _subfolders(folder)
+    if any(_VERSION.fullmatch(sub.name) and _is_version_folder(sub) for sub in folders):
+        return True
+    # A config that lies beside models does not make their repository a model.
+    return _has(folder, CONFIG_NAME) and not any(
+        _has(sub, CONFIG_NAME) for sub in folders if not _VERSION.fullmatch(sub.name)
+    )
+
+
 def _is_version_folder(folder: Path) -> bool:
-    has_file = any((folder / name).exists() for name in MODEL_FILES)
-    return has_file and not (folder / CONFIG_NAME).exists()
+    return any(_has(folder, name) for name in MODEL_FILES) and not _has(folder, CONFIG_NAME)
+
+
+def _has(folder: Path, name: str) -> bool:
+    """False for a folder that cannot be read, which then fails only its own model."""
+    return os.path.exists(folder / name)
 
 
 def _subfolders(folder: Path) -> list[Path]:

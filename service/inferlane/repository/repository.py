@@ -4,17 +4,29 @@ import asyncio
 import logging
 import os
 import time
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from inferlane.core.errors import Code, ConfigError, InferenceError, LoadError, invalid, suggestion
+from inferlane.core.errors import (
+    Code,
+    ConfigError,
+    InferenceError,
+    LoadError,
+    describe,
+    invalid,
+    printable,
+    suggestion,
+)
 from inferlane.core.request import Servable
 from inferlane.pool.output import log_for_model
 from inferlane.pool.pool import Pool
 from inferlane.pool.process import Launcher
+from inferlane.repository.config_file import CONFIG_NAME
+from inferlane.repository.discovery import misplaced_config
 from inferlane.repository.loader import Loader, LoadOptions, Served, Source, read_source
 
 _log = logging.getLogger("inferlane")
@@ -165,16 +177,20 @@ class Repository:
             if entry.failure:
                 state = State.UNAVAILABLE
             for version in map(str, entry.source.versions) if entry.source else [""]:
-                yield Status(name, version, state, str(entry.failure or ""))
+                yield Status(name, version, state, printable(str(entry.failure or "")))
 
     def _read(self, name: str, entry: _Entry) -> None:
         try:
             if len(entry.folders) > 1:
                 places = " and ".join(map(str, entry.folders))
                 raise LoadError(f"model appears in two or more repositories: {places}")
-            entry.source = read_source(name, entry.folders[0], self._options)
-        except LoadError as error:
-            self._settle(name, entry, error)
+            [folder] = entry.folders
+            if stray := misplaced_config(folder):
+                warning = f"{stray} is not read; a config must be at {folder / CONFIG_NAME}"
+                log_for_model(name, logging.WARNING, warning)
+            entry.source = read_source(name, folder, self._options)
+        except Exception as error:
+            self._settle(name, entry, _as_load_error(error))
 
     async def _load(self, name: str, entry: _Entry, source: Source) -> None:
         try:
@@ -190,8 +206,8 @@ class Repository:
                 log_for_model(name, logging.INFO, "loading")
                 started = time.monotonic()
                 entry.versions = await self._loader.load(source, self._entries)
-        except LoadError as error:
-            self._settle(name, entry, error)
+        except Exception as error:
+            self._settle(name, entry, _as_load_error(error))
             await source.stop()
         else:
             self._newest[name] = next(reversed(entry.versions.values())).servable
@@ -233,3 +249,10 @@ class Repository:
     def _announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
+
+
+def _as_load_error(error: Exception) -> LoadError:
+    """Whatever goes wrong with one model, the others are still to be served."""
+    if isinstance(error, LoadError):
+        return error
+    return LoadError(f"{describe(error)}\n{''.join(traceback.format_exception(error)).rstrip()}")
