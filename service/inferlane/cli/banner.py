@@ -6,9 +6,10 @@ from collections import Counter
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from inferlane.app import Server
+from inferlane.cli.logs import plain
 from inferlane.core.errors import InferenceError
 from inferlane.core.spec import ModelSpec
 from inferlane.grpc_api.server import SERVICE_NAME
@@ -20,13 +21,16 @@ async def show(server: Server) -> None:
     if not console.is_terminal:
         console.width = 200
     statuses = await server.repository.index()
-    table = Table("Model", "Version", "State", "Runs as", box=box.SIMPLE_HEAD)
+    headings = ("Model", "Version", "State", "Runs as")
+    # Folded, since a path that is cut short hides the line of a mistake.
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
     for name, version, state, reason in statuses:
         try:
             details = _summary(server.repository.find(name, version).spec)
         except InferenceError:
             details = reason.partition("\n")[0]
-        table.add_row(name, version, state, details, style=None if state is State.READY else "red")
+        style = None if state is State.READY else "red"
+        table.add_row(plain(name), version, state, plain(details), style=style)
     console.print(table if statuses else "\nThe repository has no models.\n")
 
     lines = []

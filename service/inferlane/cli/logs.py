@@ -6,7 +6,7 @@ import sys
 import time
 
 # Text from models and clients must not move the cursor or start a line that has no label.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -15,9 +15,13 @@ class _Formatter(logging.Formatter):
         clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         model = f"[{record.model}] " if hasattr(record, "model") else ""
         prefix = f"{clock}.{int(record.msecs):03d} {record.levelname:<7} {model}"
-        text = _COLOUR.sub("", super().format(record))
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-        return "\n".join(prefix + line for line in text.split("\n"))
+        lines = super().format(record).split("\n")
+        return "\n".join(plain(prefix + line) for line in lines)
+
+
+def plain(line: str) -> str:
+    """Without colours, and with control characters spelled out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", line))
 
 
 def configure(verbose: bool) -> None:

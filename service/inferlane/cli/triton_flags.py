@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from inferlane.cli.options import OFF, option, switch
+
 _log = logging.getLogger("inferlane")
 
 # Ignoring these costs at most some speed or some telemetry.
@@ -21,50 +23,47 @@ _IGNORED = """
     metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
     model-load-gpu-limit model-load-retry-count model-load-thread-count
     pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory
-    repository-poll-secs response-cache-byte-size trace-config trace-count trace-file trace-level
-    trace-log-frequency trace-rate
+    repository-poll-secs response-cache-byte-size sagemaker-port sagemaker-safe-port-range
+    sagemaker-thread-count trace-config trace-count trace-file trace-level trace-log-frequency
+    trace-rate vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
+_SWITCHES = (
+    "enable-peer-access",
+    "grpc-keepalive-permit-without-calls",
+    "log-error",
+    "log-info",
+    "log-warning",
+)
 
 # Ignoring these would expose the server, or change what it serves. Each maps to the values that
 # ask for nothing.
-_OFF = ("false", "0", "off")
 _REFUSED: dict[str, tuple[str, ...]] = {
-    "allow-client-shm": _OFF,
-    "allow-sagemaker": _OFF,
-    "allow-vertex-ai": _OFF,
+    "allow-client-shm": OFF,
+    "allow-sagemaker": OFF,
+    "allow-vertex-ai": OFF,
     "grpc-header-forward-pattern": (),
     "grpc-restricted-protocol": (),
     "grpc-root-cert": (),
     "grpc-server-cert": (),
     "grpc-server-key": (),
-    "grpc-use-ssl": _OFF,
-    "grpc-use-ssl-mutual": _OFF,
+    "grpc-use-ssl": OFF,
+    "grpc-use-ssl-mutual": OFF,
     "http-header-forward-pattern": (),
     "http-restricted-api": (),
     "load-model": (),
     "model-config-name": (),
     "model-control-mode": ("none",),
-    "model-namespacing": _OFF,
-    "reuse-grpc-port": _OFF,
-    "reuse-http-port": _OFF,
+    "model-namespacing": OFF,
+    "reuse-grpc-port": OFF,
+    "reuse-http-port": OFF,
 }
-
-
-def environment_name(flag: str) -> str:
-    return "INFERLANE_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
 def declare(command: Callable[..., None]) -> Callable[..., None]:
     for flag in (*_IGNORED, *_REFUSED):
-        option = click.option(
-            f"--{flag}",
-            multiple=True,
-            is_flag=False,
-            flag_value="true",
-            hidden=True,
-            envvar=environment_name(flag),
-        )
-        command = option(command)
+        is_switch = flag.startswith("allow-") or flag in _SWITCHES or _REFUSED.get(flag) == OFF
+        kind = switch if is_switch else option
+        command = kind(f"--{flag}", type=str, multiple=True, hidden=True)(command)
     return command
 
 
