@@ -36,6 +36,13 @@ class _Family:
 _families: weakref.WeakValueDictionary[str, _Family] = weakref.WeakValueDictionary()
 
 
+def _double(value: float) -> float:
+    """A total that met a numpy float32 would become one, and stop counting at 2**24."""
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"a metric takes numbers, got {type(value).__name__}")
+    return float(value)
+
+
 class Metric:
     """One labelled series. Made by `MetricFamily.Metric`."""
 
@@ -45,6 +52,7 @@ class Metric:
 
     def increment(self, value: float) -> None:
         kind = self._require("increment", _Kind.COUNTER, _Kind.GAUGE)
+        value = _double(value)
         if kind is _Kind.COUNTER and value < 0:
             raise TritonModelException(f"a COUNTER cannot be incremented by {value}")
         with self._series.lock:
@@ -53,18 +61,18 @@ class Metric:
     def set(self, value: float) -> None:
         self._require("set", _Kind.GAUGE)
         with self._series.lock:
-            self._series.total = 0.0 + value
+            self._series.total = _double(value)
 
     def observe(self, value: float) -> None:
         self._require("observe", _Kind.HISTOGRAM)
-        series = self._series
+        series, value = self._series, _double(value)
         with series.lock:
             series.total += value
             series.counts[bisect.bisect_left(series.bounds, value)] += 1
 
     def value(self) -> float:
         self._require("value", _Kind.COUNTER, _Kind.GAUGE)
-        return float(self._series.total)
+        return self._series.total
 
     def _require(self, operation: str, *kinds: _Kind) -> _Kind:
         family = self._family()
@@ -103,7 +111,7 @@ class MetricFamily:
             raise TritonModelException(f"labels must be a dict of str to str, got {labels!r}")
         if (buckets is None) == (self._family.kind is _Kind.HISTOGRAM):
             raise TritonModelException("a HISTOGRAM needs buckets, and no other kind takes them")
-        bounds = tuple(buckets or ())
+        bounds = () if buckets is None else tuple(map(_double, buckets))
         if any(low >= high for low, high in itertools.pairwise(bounds)):
             raise TritonModelException(f"buckets must be strictly ascending, got {list(bounds)}")
         fresh = _Series(bounds, [0] * (len(bounds) + 1))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import numpy as np
+
 from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Parameter
 from triton_python_backend_utils import _host, _parameters
 from triton_python_backend_utils._errors import TritonModelException, as_text
@@ -51,6 +53,12 @@ class InferenceTrace:
 
 
 _REQUIRED: Any = object()
+_INT64 = range(-(1 << 63), 1 << 63)
+_UINT64 = range(1 << 64)
+
+# A loop holds its tasks only weakly, so the collector would end a call that the model does not
+# keep, along with the task that awaits it.
+_awaited: "set[asyncio.Future[Any]]" = set()
 
 
 class InferenceRequest:
@@ -96,7 +104,7 @@ class InferenceRequest:
         self._inputs = tensor_list("inputs", inputs)
         self._outputs = tuple([as_text("an output name", name) for name in requested_output_names])
         self._model_name = as_text("model_name", model_name)
-        self._model_version = _integer("model_version", model_version)
+        self._model_version = _integer("model_version", model_version, _INT64)
         self._flags = _integer("flags", flags)
         self._timeout = _integer("timeout", timeout)
         self._preferred_memory = preferred_memory
@@ -169,17 +177,34 @@ class InferenceRequest:
             await answers.arrival()
             return ResponseIterator(answers) if decoupled else next(answers)
 
-        return loop.create_task(result())
+        def forget(task: "asyncio.Future[Any]") -> None:
+            _awaited.discard(task)
+            if task.cancelled():  # perhaps before its first step
+                answers.cancel()
+
+        task = loop.create_task(result())
+        _awaited.add(task)
+        task.add_done_callback(forget)
+        return task
 
     def __repr__(self) -> str:
         return f"InferenceRequest({self._model_name!r}, id={self._id!r}, {self._inputs!r})"
 
 
-def _integer(argument: str, value: Any) -> int:
+def _integer(argument: str, value: Any, allowed: range = _UINT64) -> int:
+    if (
+        isinstance(value, np.ndarray | np.generic)
+        and value.size == 1
+        and value.dtype.kind in "biuf"
+    ):
+        value = int(value.item())  # Triton takes these, so models pass input tensors as they are
     try:
-        return int(operator.index(value))
+        number = int(operator.index(value))
     except TypeError:
         raise TypeError(f"{argument} must be an int, got {type(value).__name__}") from None
+    if number not in allowed:
+        raise TypeError(f"{argument} must be from {allowed[0]} to {allowed[-1]}, got {number}")
+    return number
 
 
 def _correlation_id(value: object) -> int | str:

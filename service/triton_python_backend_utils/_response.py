@@ -1,15 +1,19 @@
 """Responses, and the objects through which a model sends and receives them."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 from inferlane.core.request import Parameter
 from triton_python_backend_utils import _parameters
-from triton_python_backend_utils._errors import TritonError
+from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Answers
-from triton_python_backend_utils._tensor import Tensor, tensor_list
+from triton_python_backend_utils._tensor import Tensor, held_bytes, tensor_list
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+# Triton keeps all of an iterator's responses for a second pass. A stream may be endless.
+_MAX_REPLAY_BYTES = 8 << 20
+_RESPONSE_BYTES = 1 << 10
 
 
 class InferenceResponse:
@@ -47,6 +51,7 @@ class InferenceResponse:
         return f"InferenceResponse({self._error or self._tensors!r})"
 
 
+@runtime_checkable
 class InferenceResponseSender(Protocol):
     """What `InferenceRequest.get_response_sender` returns. It works from any thread."""
 
@@ -57,22 +62,48 @@ class InferenceResponseSender(Protocol):
 
 
 class ResponseIterator:
-    """The responses to `exec(decoupled=True)`, as they arrive."""
+    """The responses to `exec(decoupled=True)`, as they arrive.
 
-    __slots__ = ("_answers",)
+    A loop over an exhausted iterator starts again from the first response.
+    """
+
+    __slots__ = ("_answers", "_exhausted", "_kept", "_kept_bytes", "_replay")
 
     def __init__(self, answers: Answers) -> None:
         self._answers = answers
+        self._exhausted = False
+        self._kept: list[InferenceResponse] = []
+        self._kept_bytes = 0
+        self._replay: Iterator[InferenceResponse] | None = None
 
     def __iter__(self) -> "ResponseIterator":
+        if self._exhausted:
+            if self._kept_bytes > _MAX_REPLAY_BYTES:
+                raise TritonModelException(
+                    f"responses of over {_MAX_REPLAY_BYTES >> 20} MiB in all can be iterated "
+                    "only once; keep them in a list"
+                )
+            self._exhausted, self._replay = False, iter(self._kept)
         return self
 
     def __next__(self) -> InferenceResponse:
-        return next(self._answers)
+        try:
+            return self._keep(next(self._answers)) if self._replay is None else next(self._replay)
+        except StopIteration:
+            self._exhausted = True
+            raise
 
     def cancel(self) -> None:
         """Cancel the callee's work. The iterator then ends with a CANCELLED error."""
         self._answers.cancel()
+
+    def _keep(self, response: InferenceResponse) -> InferenceResponse:
+        if self._kept_bytes <= _MAX_REPLAY_BYTES:
+            self._kept.append(response)
+            self._kept_bytes += _RESPONSE_BYTES + sum(map(held_bytes, response._tensors))
+            if self._kept_bytes > _MAX_REPLAY_BYTES:
+                self._kept.clear()
+        return response
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:

@@ -1,5 +1,6 @@
 """`Tensor`: a named array, in host or device memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Tensor:
         """Share the memory of a DLPack capsule or of an object with `__dlpack__`."""
         name = _checked_name(name)
         try:
-            return Tensor._wrap(name, _import(source))
+            return Tensor._wrap(name, _import(name, source))
         except dlpack.DLPackError as error:
             raise TritonModelException(str(error)) from None
 
@@ -110,17 +111,18 @@ def _checked_name(name: object) -> str:
     raise TritonModelException("Tensor name cannot be an empty string.")
 
 
-def _import(source: Any) -> Array:
+def _import(name: str, source: Any) -> Array:
     if isinstance(source, Tensor):
         if source._array.datatype == datatypes.BYTES:
-            raise dlpack.DLPackError("DLPack does not have support for string tensors.")
+            raise dlpack.DLPackError(dlpack.NO_STRINGS)
         return source._array
     if isinstance(source, np.ndarray):
         # numpy itself refuses to export a read-only array.
         if source.dtype.kind in "OSUT":
-            raise dlpack.DLPackError("DLPack does not have support for string tensors.")
-        if source.flags.c_contiguous:
-            return Tensor("source", source)._array
+            raise dlpack.DLPackError(dlpack.NO_STRINGS)
+        if not source.flags.c_contiguous:
+            raise dlpack.DLPackError(dlpack.NOT_CONTIGUOUS)
+        return Tensor(name, source)._array
     host = _host.find()
     if hasattr(source, "__dlpack__"):
         if host and source.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED):
@@ -130,8 +132,16 @@ def _import(source: Any) -> Array:
     return host.import_device_tensor(array) if host and isinstance(array, DeviceArray) else array
 
 
+def held_bytes(tensor: Tensor) -> int:
+    """The memory that a tensor from the server keeps alive."""
+    array = tensor._array
+    if isinstance(array, HostArray) and array.datatype == datatypes.BYTES:
+        return array.nbytes + sum(map(len, array.values.flat))
+    return array.nbytes
+
+
 def tensor_list(argument: str, tensors: Any) -> list[Tensor]:
-    if not isinstance(tensors, list | tuple):
+    if type(tensors) is not list and not isinstance(tensors, Sequence | np.ndarray):
         raise TypeError(f"{argument} must be a list of Tensor, got {type(tensors).__name__}")
     for tensor in tensors:
         if tensor is None:

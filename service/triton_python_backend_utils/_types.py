@@ -12,7 +12,11 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
     for name, dtype in datatypes.STORAGE.items()
     if name != datatypes.BF16
 }
-_BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
+_BY_NUMBER: dict[int, type] = {
+    datatypes.NUMBERS[name]: dtype.type
+    for name, dtype in datatypes.STORAGE.items()
+    if name != datatypes.BF16
+}
 
 
 def triton_string_to_numpy(triton_type_string: str) -> type:
@@ -24,6 +28,8 @@ def triton_to_numpy_type(data_type: int) -> type | None:
 
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
+    if not isinstance(data_type, type | np.dtype):
+        return None
     name = datatypes.from_dtype(np.dtype(data_type))
     return datatypes.NUMBERS[name] if name else None
 

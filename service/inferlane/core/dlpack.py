@@ -27,6 +27,13 @@ _ELEMENTS = {
 _DATATYPES = {element: name for name, element in _ELEMENTS.items()}
 _CAPSULE_NAME = b"dltensor"
 
+# Models match on these texts, which are Triton's.
+NO_STRINGS = "DLPack does not have support for string tensors."
+NOT_CONTIGUOUS = (
+    "DLPack tensor is not contiguous. Only contiguous DLPack tensors that are stored "
+    "in C-Order are supported."
+)
+
 
 class DLPackError(Exception):
     """The tensor cannot cross by DLPack."""
@@ -78,7 +85,7 @@ def device_of(array: Array) -> tuple[int, int]:
 def export(array: Array) -> Any:
     """A legacy capsule over the array's memory. Ordering device work is the caller's job."""
     if array.datatype == BYTES:
-        raise DLPackError("DLPack does not have support for string tensors.")
+        raise DLPackError(NO_STRINGS)
     owner = array.owner if isinstance(array, DeviceArray) else array.values
     capsule = view_memory(array.address, array.datatype, array.shape, owner).__dlpack__()
     header = _header(capsule)
@@ -103,10 +110,7 @@ def adopt(capsule: object) -> Array:
         raise DLPackError(f"DLPack device type {device_type} is not supported; use CPU or CUDA.")
     shape = tuple(header.shape[: header.ndim]) if header.ndim else ()
     if header.strides and not _is_contiguous(shape, tuple(header.strides[: header.ndim])):
-        raise DLPackError(
-            "DLPack tensor is not contiguous. Only contiguous DLPack tensors that are stored "
-            "in C-Order are supported."
-        )
+        raise DLPackError(NOT_CONTIGUOUS)
     address = (header.data or 0) + header.byte_offset
 
     header.code, header.device_type, header.device_id = _UINT, CPU, 0
