@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Hashable, Iterable
 
 from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Call, Catalog, Request, Response
+from inferlane.core.request import Call, Catalog, Request, Response, Servable
 from inferlane.ipc import messages as m
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
@@ -64,13 +64,14 @@ class Callers:
         )
         invocation = _Invocation(self, message.call_id)
         try:
-            callee = self._catalog.find(message.model, message.version)
+            callee = self._find(message.model, message.version)
             if callee.spec.decoupled and not message.streaming:
                 raise InferenceError(
                     Code.UNSUPPORTED,
                     f"Model {message.model} is using the decoupled. The current BLS request call "
                     "doesn't support models using the decoupled transaction policy. Please use "
-                    "'decoupled=True' argument to the 'exec' call.",
+                    "'decoupled=True' argument to the 'exec' or 'async_exec' calls for decoupled "
+                    "models.",
                 )
             if message.local:
                 request.home = self._worker
@@ -88,6 +89,14 @@ class Callers:
             invocation.cancel()
         for task in self._questions:
             task.cancel()
+
+    def _find(self, model: str, version: str) -> Servable:
+        try:
+            return self._catalog.find(model, version)
+        except InferenceError as error:
+            # Triton's words, which models match on in order to retry.
+            phrase = f"Failed for execute the inference request. Model '{model}' is not ready. "
+            raise error.prefixed(phrase) from None
 
     async def _answer_ready(self, question: m.AskReady) -> None:
         ready = await self._catalog.is_model_ready(question.model, question.version)

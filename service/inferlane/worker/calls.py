@@ -34,6 +34,8 @@ class Replies:
         self._paused = False
 
     def take(self) -> Received:
+        if self._outbox.disowned:  # reading would steal the parent's messages
+            raise RuntimeError("a forked child cannot read the responses to its parent's call")
         received, cost = self._inbox.take(self._queue)
         self._account(-cost)
         return received
