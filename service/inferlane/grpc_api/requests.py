@@ -28,6 +28,7 @@ _CONTENTS: dict[str, tuple[str, type]] = {
     BYTES: ("bytes_contents", bytes),
 }
 _FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
+_COUNTS = ("sequence_id", "priority", "timeout")
 # Answering without these would give the client something other than what it asked for.
 _UNSUPPORTED = {"shared_memory_region": "shared memory", "classification": "classification"}
 
@@ -51,7 +52,11 @@ def parse(data: bytes) -> ModelInferRequest:
     try:
         return ModelInferRequest.FromString(data)
     except DecodeError as error:
-        raise invalid(f"the message is not a ModelInferRequest: {error}") from None
+        raise undecodable("ModelInferRequest", error) from None
+
+
+def undecodable(kind: str, error: DecodeError) -> InferenceError:
+    return invalid(f"the message is not a {kind}: {error}")
 
 
 def read(message: ModelInferRequest) -> tuple[Header, Request]:
@@ -65,10 +70,7 @@ def read(message: ModelInferRequest) -> tuple[Header, Request]:
     else:
         header = _header(message, has_raw=bool(raw))
     if raw and len(raw) != len(header.inputs):
-        raise invalid(
-            f"expected one raw_input_contents for each of the {len(header.inputs)} inputs for "
-            f"model '{header.model}', got {len(raw)}"
-        )
+        raise _miscounted(header, len(raw))
     tensors = [
         Tensor(name, datatype, shape, raw[index] if typed is None else typed)
         for index, (name, datatype, shape, typed) in enumerate(header.inputs)
@@ -84,6 +86,18 @@ def read(message: ModelInferRequest) -> tuple[Header, Request]:
         like.timeout_us,
     )
     return header, request
+
+
+def _miscounted(header: Header, count: int) -> InferenceError:
+    inputs = header.inputs
+    text = f"expected one raw_input_contents for each of the {len(inputs)} inputs, got {count}"
+    if count < len(inputs):
+        return invalid(f"{_no_data(inputs[count][0], header.model)} The server {text}")
+    return invalid(f"model '{header.model}' {text}")
+
+
+def _no_data(name: str, model: str) -> str:
+    return f"unable to find data for input tensor '{name}' for model '{model}' in request."
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,7 +135,7 @@ def _apply_parameter(request: Request, key: str, parameter: InferParameter) -> N
     if key == "sequence_id":
         expected = None if is_count or isinstance(value, str) else "a string or an integer >= 0"
         request.correlation_id = value
-    elif key in ("priority", "timeout"):
+    elif key in _COUNTS:
         expected = None if is_count else "an integer >= 0"
         request.timeout_us = value if key == "timeout" else request.timeout_us
     elif key in _FLAGS or key == _EMPTY_FINAL:
@@ -135,7 +149,10 @@ def _apply_parameter(request: Request, key: str, parameter: InferParameter) -> N
         expected = "a value" if value is None else None
         request.parameters[key] = value
     if expected:
-        raise invalid(f"invalid value for '{key}' parameter: expected {expected}, got {value!r}")
+        # These are Triton's two phrases.
+        negative = type(value) is int and key in _COUNTS
+        problem = f"value for '{key}'" if negative else f"value type for '{key}' parameter"
+        raise invalid(f"invalid {problem}, expected {expected}, got {value!r}")
 
 
 def _refuse_unsupported(name: str, parameters: Mapping[str, InferParameter]) -> None:
@@ -150,6 +167,8 @@ def _typed_contents(tensor: ModelInferRequest.InferInputTensor, model: str) -> b
     datatype = tensor.datatype
     field, element = _CONTENTS.get(datatype, ("raw_input_contents", bytes))
     given = tensor.contents.ListFields()
+    if not given and 0 not in tensor.shape:
+        raise invalid(f"{_no_data(tensor.name, model)} Give contents or raw_input_contents")
     if not given or datatype not in STORAGE:
         return b""  # the model's own checks say what is wrong, if anything is
     if (names := [descriptor.name for descriptor, _ in given]) != [field]:

@@ -58,7 +58,9 @@ def _parts(spec: ModelSpec, request_id: str, response: Response, final: bool | N
     parts: _Parts = []
     if response.parameters:
         parts.append(_parameters(response.parameters))
-    parts.append(_head(spec.name, spec.version, signature, final))
+    # Triton names no version in an error or a bare FINAL.
+    version = "" if response.outputs is None else spec.version
+    parts.append(_head(spec.name, version, signature, final))
     if request_id:
         encoded = request_id.encode()
         parts += (_ID, _varint(len(encoded)), encoded)

@@ -1,16 +1,20 @@
 """Assembles the gRPC server."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from inferlane.core.errors import StartupError
 from inferlane.grpc_api import reflection
 from inferlane.grpc_api.health import Health
+from inferlane.grpc_api.requests import undecodable
 from inferlane.grpc_api.servicer import Servicer
-from inferlane.grpc_api.status import Context
+from inferlane.grpc_api.status import Context, abort
 from inferlane.grpc_api.stream import InferenceStream
 from inferlane.grpc_api.unary import UnaryInference
 from inferlane.repository.repository import Repository
@@ -40,14 +44,14 @@ class GrpcServer:
         self._repository = repository
         self._stall_seconds = stall_seconds
         self._streams: set[InferenceStream] = set()
+        self._stopping = asyncio.Event()
         self._server = grpc.aio.server(options=_OPTIONS)
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
         server = self._server
-        server.add_generic_rpc_handlers(
-            [self._inference_handler(), *reflection.handlers([SERVICE_NAME, _HEALTH.full_name])]
-        )
+        describers = reflection.handlers([SERVICE_NAME, _HEALTH.full_name], self._stopping)
+        server.add_generic_rpc_handlers([self._inference_handler(), *describers])
         health = Health(self._repository, SERVICE_NAME)
         health_pb2_grpc.add_HealthServicer_to_server(health, server)  # type: ignore[arg-type]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -63,6 +67,7 @@ class GrpcServer:
 
     async def stop(self, grace: float) -> None:
         """Refuse new calls, and give the running ones `grace` seconds."""
+        self._stopping.set()
         for stream in self._streams:
             stream.close()
         await self._server.stop(grace)
@@ -79,9 +84,9 @@ class GrpcServer:
         for method in _SERVICE.methods:
             if method.name not in methods:
                 methods[method.name] = grpc.unary_unary_rpc_method_handler(
-                    getattr(servicer, method.name, None) or _unimplemented(method.name),
-                    GetMessageClass(method.input_type).FromString,
-                    GetMessageClass(method.output_type).SerializeToString,
+                    _decoding(getattr(servicer, method.name), GetMessageClass(method.input_type))
+                    if hasattr(servicer, method.name)
+                    else _unimplemented(method.name)
                 )
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -94,6 +99,19 @@ class GrpcServer:
             await stream.serve()
         finally:
             self._streams.discard(stream)
+
+
+def _decoding(method: Callable[[Any, Context], Awaitable[Message]], kind: type[Message]) -> Any:
+    """gRPC's own decoding would answer a corrupt message with UNKNOWN and log a traceback."""
+
+    async def handle(data: bytes, context: Context) -> bytes:
+        try:
+            request = kind.FromString(data)
+        except DecodeError as error:
+            await abort(context, undecodable(kind.__name__, error))
+        return (await method(request, context)).SerializeToString()
+
+    return handle
 
 
 def _unimplemented(name: str) -> Any:

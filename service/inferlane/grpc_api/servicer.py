@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from inferlane import __version__
-from inferlane.core.errors import InferenceError, printable
+from inferlane.core.errors import Code, InferenceError, printable
 from inferlane.core.spec import ModelSpec, TensorSpec
 from inferlane.grpc_api.status import Context, abort
 from inferlane.repository.loader import Served
@@ -30,8 +30,13 @@ class Servicer:
     async def ModelReady(
         self, request: pb.ModelReadyRequest, context: Context
     ) -> pb.ModelReadyResponse:
-        ready = await self._repository.is_model_ready(request.name, request.version)
-        return pb.ModelReadyResponse(ready=ready)
+        try:
+            model = self._repository.find(request.name, request.version)
+        except InferenceError as error:
+            if error.code is Code.INVALID_ARG:  # the version is not a number
+                await abort(context, error)
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=await model.is_ready())
 
     async def ServerMetadata(
         self, request: pb.ServerMetadataRequest, context: Context
@@ -61,6 +66,9 @@ class Servicer:
     async def RepositoryIndex(
         self, request: pb.RepositoryIndexRequest, context: Context
     ) -> pb.RepositoryIndexResponse:
+        if request.repository_name:
+            text = "'repository_name' specification is not supported; leave it out to list all"
+            await abort(context, InferenceError(Code.UNSUPPORTED, text))
         response = pb.RepositoryIndexResponse()
         for name, version, state, reason in await self._repository.index():
             if state is State.READY or not request.ready:

@@ -10,8 +10,9 @@ class HttpServer:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         app = web.Application()
-        app.router.add_get("/v2/health/live", self._live)
-        app.router.add_get("/v2/health/ready", self._ready)
+        for path, handler in (("/v2/health/live", self._live), ("/v2/health/ready", self._ready)):
+            app.router.add_get(path, handler)
+            app.router.add_route("*", path, self._wrong_method)
         app.router.add_route("*", "/{path:.*}", self._unknown)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
 
@@ -35,6 +36,10 @@ class HttpServer:
 
     async def _ready(self, request: web.Request) -> web.Response:
         return web.Response(status=200 if await self._repository.is_ready() else 400)
+
+    async def _wrong_method(self, request: web.Request) -> web.Response:
+        error = f"{request.path} takes GET, not {request.method}"
+        return web.json_response({"error": error}, status=405, headers={"Allow": "GET, HEAD"})
 
     async def _unknown(self, request: web.Request) -> web.Response:
         error = "this port serves GET /v2/health/live and /v2/health/ready; use gRPC for the rest"
