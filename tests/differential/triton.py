@@ -1,0 +1,51 @@
+"""Runs real Triton on a repository."""
+
+import contextlib
+import socket
+import subprocess
+
+from tests.support.programs import require
+from tests.support.server import PATIENCE, eventually
+
+_LOOPBACK = "127.0.0.1"
+
+
+@contextlib.contextmanager
+def run_triton(repository, log, *flags):
+    """Gives its gRPC and HTTP addresses, once every model has loaded or failed to."""
+    grpc_port, http_port = _free_ports(2)
+    command = [
+        require("tritonserver"),
+        f"--model-repository={repository}",
+        *(f"--grpc-address={_LOOPBACK}", f"--grpc-port={grpc_port}"),
+        *(f"--http-address={_LOOPBACK}", f"--http-port={http_port}"),
+        *("--allow-metrics=false", "--exit-timeout-secs=5", *flags),
+    ]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        # It listens only after loading, and for HTTP last.
+        eventually(
+            lambda: "Started HTTPService" in log.read_text() or process.poll() is not None,
+            "Triton to start",
+        )
+        assert process.poll() is None, log.read_text()
+        eventually(lambda: _accepts(http_port), "Triton to open the port that it announced")
+        yield f"{_LOOPBACK}:{grpc_port}", f"{_LOOPBACK}:{http_port}"
+    finally:
+        process.terminate()  # so that it removes its files from /dev/shm
+        try:
+            process.wait(PATIENCE)
+        finally:
+            process.kill()
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((_LOOPBACK, port)) == 0
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
