@@ -79,12 +79,26 @@ class Allocator:
     def free(self, offset: int, size: int) -> None:
         capacity = _capacity(size)
         with self._lock:
-            if self._idle_bytes + capacity <= _MAX_IDLE_BYTES:
+            if self._idle_bytes + capacity <= _MAX_IDLE_BYTES or self._make_room(capacity):
                 self._idle_bytes += capacity
                 self._warm[capacity].append(offset)
             else:
-                self._arena.discard(offset, capacity)
-                self._cold[capacity].append(offset)
+                self._discard(offset, capacity)
+
+    def _make_room(self, capacity: int) -> bool:
+        """Idle buffers of other sizes give way, or one burst would fill the cache for good."""
+        if (len(self._warm[capacity]) + 1) * capacity > _MAX_IDLE_BYTES:
+            return False
+        for other in sorted(self._warm.keys() - {capacity}, reverse=True):
+            warm = self._warm[other]
+            while warm and self._idle_bytes + capacity > _MAX_IDLE_BYTES:
+                self._idle_bytes -= other
+                self._discard(warm.pop(), other)
+        return True
+
+    def _discard(self, offset: int, capacity: int) -> None:
+        self._arena.discard(offset, capacity)
+        self._cold[capacity].append(offset)
 
     def _take(self, capacity: int) -> int:
         with self._lock:
