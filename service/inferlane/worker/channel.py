@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -13,6 +14,9 @@ from inferlane.ipc import framing
 from inferlane.ipc.messages import Message
 
 T = TypeVar("T")
+
+_FRESH_SECONDS = 0.001
+_MAX_WAITS_FOR_PUMP = 100
 
 
 class Outbox:
@@ -61,6 +65,8 @@ class Inbox:
         self._decoder = framing.Decoder()
         self._buffer = memoryview(bytearray(framing.READ_SIZE))
         self._reading = threading.Lock()
+        self._taken = False  # a thread is reading in `take`, and may be for long
+        self._fresh_until = 0.0
         self._closed = False
         # Only epoll can take the socket from a sleeping thread without waking it.
         self._epoll = select.epoll() if hasattr(select, "epoll") else None
@@ -79,15 +85,38 @@ class Inbox:
 
     def take(self, queue: SimpleQueue[T]) -> T:
         """Wait for an item of a queue that only `handle` fills and only the caller empties."""
-        if self._epoll and queue.empty() and self._reading.acquire(blocking=False):
+        if self._epoll is None:
+            return queue.get()
+        if not queue.empty():
+            if time.monotonic() > self._fresh_until:
+                self._catch_up()
+        elif self._reading.acquire(blocking=False):
             try:
+                self._taken = True
                 self._epoll.modify(self._fd, 0)
                 while queue.empty() and not self._closed:
                     self._read(0)
             finally:
+                self._taken = False
                 self._reading.release()
                 self._epoll.modify(self._fd, select.EPOLLIN)
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return queue.get()
+
+    def _catch_up(self) -> None:
+        """Native code that kept the GIL starved `pump`; the next item may be cancelled by now."""
+        for _ in range(_MAX_WAITS_FOR_PUMP):
+            if self._taken:
+                break
+            if self._reading.acquire(timeout=_FRESH_SECONDS):
+                try:
+                    self._read(socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    pass
+                finally:
+                    self._reading.release()
+                break
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
     def _read(self, flags: int) -> None:
         try:
