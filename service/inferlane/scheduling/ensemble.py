@@ -36,6 +36,10 @@ class Ensemble:
         self.spec = replace(spec, decoupled=spec.decoupled or self._graph.decoupled)
         self.homes: frozenset[Hashable] = frozenset.intersection(*(m.homes for m in members))
         self._members = members
+        self._leaves: list[frozenset[Servable]] = [
+            frozenset().union(*m._leaves) if isinstance(m, Ensemble) else frozenset([m])
+            for m in members
+        ]
         self._inputs = InputChecker(spec)
         self._outputs = OutputChecker(spec, strict_outputs)
         self._routes: dict[tuple[str, ...], Route] = {}
@@ -65,6 +69,8 @@ class Ensemble:
         max_inflight = self.spec.max_inflight_steps or _DEFAULT_MAX_INFLIGHT
         journey = Journey(self._route(request.outputs), request, next(self._turns), max_inflight)
         run = StageRun(journey, 0, values, finish)
+        if self._graph.producers.keys().isdisjoint(request.outputs):
+            return _Deferred(run)
         try:
             run.start()
         except InferenceError as error:
@@ -78,5 +84,22 @@ class Ensemble:
         if outputs not in self._routes:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
-            self._routes[outputs] = plan_route(self.spec, self._members, self._graph, outputs)
+            route = plan_route(self.spec, self._members, self._leaves, self._graph, outputs)
+            self._routes[outputs] = route
         return self._routes[outputs]
+
+
+class _Deferred:
+    """A request for inputs alone needs no step, yet may not be answered inside `submit`."""
+
+    def __init__(self, run: StageRun) -> None:
+        self._handle = asyncio.get_running_loop().call_soon(run.start)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def pause(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass

@@ -101,18 +101,19 @@ def _check_consumers(
             )
             unused.pop(name, None)
     for position, (name, tensor) in enumerate(ensemble.outputs.items()):
-        if name not in producers:
+        if name not in sources:
             raise ConfigError(
                 f"ensemble output '{name}' is not written by any step{suggestion(name, producers)}",
                 *("output", position),
             )
         _check_edge(name, sources[name], _End(ensemble, tensor), ("output", position))
-        unused.pop(name, None)
+        if name in producers:  # an input may be an output too, but a step must still read it
+            unused.pop(name, None)
     for name in unused:
         if name in producers:
             raise ConfigError(
-                f"ensemble tensor '{name}' is written by '{sources[name].model.name}' but is not "
-                "used; take it out of output_map",
+                f"ensemble tensor '{name}' is unused in ensemble '{ensemble.name}'; take it out "
+                f"of the output_map of '{sources[name].model.name}'",
                 *(*_STEPS, producers[name], "output_map"),
             )
         position = list(ensemble.inputs).index(name)
@@ -170,7 +171,7 @@ def _stages(
         for name in names[1:]:
             if streams[name] != streams[names[0]]:
                 raise ConfigError(
-                    f"{reader} '{names[0]}' and '{name}' originate from different decoupled "
+                    f"{reader} '{names[0]}' and '{name}' originated from different decoupled "
                     "models, so they do not come in pairs; pass both through the decoupled step",
                     *where,
                 )

@@ -46,6 +46,7 @@ class Stage:
 
     steps: list[Step] = field(default_factory=list)
     stream: Step | None = None
+    stream_recurs: bool = False  # a later stage needs a model that the stream occupies
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +56,13 @@ class Route:
 
 
 def plan_route(
-    ensemble: ModelSpec, members: Sequence[Servable], graph: Graph, outputs: Sequence[str]
+    ensemble: ModelSpec,
+    members: Sequence[Servable],
+    leaves: Sequence[frozenset[Servable]],
+    graph: Graph,
+    outputs: Sequence[str],
 ) -> Route:
+    """`leaves` has, for each step, the models that it comes down to."""
     readers = Counter(outputs)
     needed = []
     for index in reversed(graph.order):
@@ -81,6 +87,8 @@ def plan_route(
         stage = stages[graph.depth[index]]
         if member.decoupled:
             stage.stream = step
+            later = (other for other in needed if graph.depth[other] > graph.depth[index])
+            stage.stream_recurs = any(leaves[index] & leaves[other] for other in later)
             stages.append(Stage())
             continue
         stage.steps.append(step)

@@ -8,6 +8,9 @@ from inferlane.core.errors import InferenceError
 from inferlane.core.request import Call, Deliver, Request, Response, Tensor
 from inferlane.scheduling.ensemble_route import Edge, Route, Step
 
+# Of one stream's responses in later steps, so that a lone client cannot overflow their queues.
+_MAX_INFLIGHT_BYTES = 32 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Journey:
@@ -144,9 +147,10 @@ class StageRun:
 class _Branch:
     """The later stages' work on one response of a decoupled step."""
 
-    __slots__ = ("responses", "run")
+    __slots__ = ("nbytes", "responses", "run")
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
         self.responses: deque[Response] = deque()
         self.run: StageRun | None = None
 
@@ -163,6 +167,9 @@ class _Stream:
         self._deliver = deliver
         # A later stream that is held back would occupy the instance that an earlier one needs.
         self._limit = 1 if journey.route.stages[index].stream else journey.max_inflight
+        # Making the source wait for a step that needs its instance would be a deadlock.
+        self._source_may_wait = not journey.route.stages[index - 1].stream_recurs
+        self._inflight_bytes = 0
         self._unstarted: deque[Response] = deque()
         self._branches: deque[_Branch] = deque()
         self._source_ended = self._ended = self._paused = self._pumping = False
@@ -173,7 +180,9 @@ class _Stream:
         self._source.cancel()
         self._unstarted.clear()
         while self._branches:
-            if run := self._branches.pop().run:
+            branch = self._branches.pop()
+            if run := branch.run:
+                branch.run = None  # a cycle would keep the branch's buffers from being reused
                 run.cancel()
 
     def set_paused(self, paused: bool) -> None:
@@ -207,8 +216,10 @@ class _Stream:
         if self._source_ended and not self._branches and not self._unstarted:
             self._ended = True
             self._deliver(Response())
+        elif self._paused or (self._unstarted and self._source_may_wait):
+            self._source.pause()
         else:
-            (self._source.pause if self._paused or self._unstarted else self._source.resume)()
+            self._source.resume()
 
     def _forward(self) -> bool:
         if not self._branches or not self._branches[0].responses:
@@ -217,7 +228,9 @@ class _Stream:
         if response.error:
             self.cancel()
         elif response.final:
-            self._branches.popleft().run = None
+            branch = self._branches.popleft()
+            branch.run = None
+            self._inflight_bytes -= branch.nbytes
             self._ended = self._source_ended and not self._branches and not self._unstarted
         response.final = self._ended
         if response.final or response.outputs is not None:
@@ -227,8 +240,12 @@ class _Stream:
     def _start_branch(self) -> bool:
         if self._paused or not self._unstarted or len(self._branches) >= self._limit:
             return False
-        response, branch = self._unstarted.popleft(), _Branch()
+        if self._inflight_bytes >= _MAX_INFLIGHT_BYTES:
+            return False
+        response = self._unstarted.popleft()
+        branch = _Branch(sum([tensor.nbytes for tensor in response.outputs or ()]))
         self._branches.append(branch)
+        self._inflight_bytes += branch.nbytes
         if response.error:
             branch.responses.append(response)
             return True
