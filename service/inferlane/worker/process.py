@@ -6,6 +6,7 @@ import fcntl
 import os
 import signal
 import sys
+import threading
 
 from inferlane.core.allocator import keep_large_blocks
 from inferlane.ipc.launch import Launch
@@ -47,11 +48,22 @@ def _leave_stopping_to_front_end() -> None:
     def ignore(number: int, frame: object) -> None:
         """Not SIG_IGN, which the model's child processes would inherit."""
 
+    forking = threading.local()
+
+    def block() -> None:
+        """Or a child that is terminated at once, as by `Pool.__exit__`, would still ignore it."""
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
     def restore() -> None:
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) is ignore:
                 signal.signal(number, signal.SIG_DFL)
+        unblock()
 
     for number in _STOP_SIGNALS:
         signal.signal(number, ignore)
-    os.register_at_fork(after_in_child=restore)
+        signal.siginterrupt(number, False)  # native code may not expect EINTR
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
