@@ -120,6 +120,7 @@ def run(settings: Settings, on_ready: Callable[[Server], Awaitable[None]]) -> No
 
 async def _serve(settings: Settings, on_ready: Callable[[Server], Awaitable[None]]) -> None:
     loop = asyncio.get_running_loop()
+    signalled: asyncio.Future[None] = loop.create_future()
 
     async def stay_up(server: Server) -> None:
         await server.load()
@@ -128,17 +129,18 @@ async def _serve(settings: Settings, on_ready: Callable[[Server], Awaitable[None
         await on_ready(server)
         await loop.create_future()
 
-    def on_signal() -> None:
+    def on_signal(number: int) -> None:
+        if signalled.done():
+            # Not by the signal's default action, which a container's first process is spared.
+            os._exit(128 + number)  # the workers die with this process
         _log.info("stopping; accepted requests finish first, unless a second signal comes")
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)  # the workers die with this process
-        serving.cancel()
+        signalled.set_result(None)
 
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal, number)
     async with Server(settings) as server:
         serving = asyncio.create_task(stay_up(server))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, on_signal)
+        signalled.add_done_callback(lambda _: serving.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await serving
 
