@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -231,6 +232,21 @@ def test_an_empty_repository_is_served_and_said_to_be_empty(serve):
     server = serve()
     assert "The repository has no models." in server.log
     assert server.client().is_server_ready()
+
+
+def test_an_unforeseen_error_fails_only_its_model(repository, serve):
+    repository.add("good")
+    repository.add("bad")
+    faulty = """
+import inferlane.repository.loader as loader
+real = loader.placement_spec
+loader.placement_spec = lambda config, *rest: 1 / 0 if config.name == "bad" else real(config, *rest)
+from inferlane.cli.main import main
+main()
+"""
+    client = serve(*FLAGS, command=[sys.executable, "-c", faulty]).client()
+    assert re.match(r"ZeroDivisionError: .*\nTraceback", reason(client, "bad"))
+    assert answer(client, "good") == 2
 
 
 def test_a_folder_whose_name_is_not_utf8_harms_no_other_model(repository, serve):
