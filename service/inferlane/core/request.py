@@ -115,3 +115,6 @@ class Catalog(Protocol):
         """The given version, or the newest for "". Raises InferenceError if it is not served."""
 
     async def is_model_ready(self, name: str, version: str) -> bool: ...
+
+    async def wait_until_loaded(self, name: str, waiter: str) -> None:
+        """Wait for the model's load to end either way, unless that itself waits for `waiter`."""

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 Shape: TypeAlias = tuple[int, ...]
 InstanceKind: TypeAlias = Literal["CPU", "GPU", "MODEL"]
 
+PYTHON = "python"
 DEFAULT_QUEUE_BYTES = 256 << 20
 
 
@@ -69,10 +70,16 @@ class ModelSpec:
     steps: tuple[StepSpec, ...] = ()
     max_inflight_steps: int = 0
     worker_group: str = ""
+    merge_requests: bool = False
+    isolate_failures: bool = False
     config_json: str = "{}"  # as Triton hands it to a model
 
     def full_shape(self, tensor: TensorSpec) -> Shape:
         return (-1, *tensor.dims) if self.max_batch_size else tensor.dims
+
+    def has_streams(self, instance: InstanceSpec) -> bool:
+        """Whether the instance runs on streams of ours. Python models keep the default one."""
+        return instance.kind == "GPU" and self.backend != PYTHON
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:

@@ -23,6 +23,9 @@ class JobOwner(Protocol):
     def withdraw(self, job: "Job") -> None:
         """Forget a job that was cancelled while it waited."""
 
+    def run_again(self, jobs: "list[Job]") -> None:
+        """Take back a batch, to run before all that waits."""
+
     def lanes_for(self, job: "Job") -> "Sequence[Lane]": ...
 
 

@@ -5,8 +5,8 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from inferlane.core.errors import Code, InferenceError, LoadError
 from inferlane.core.spec import InstanceSpec, ModelSpec
@@ -14,6 +14,7 @@ from inferlane.ipc import messages as m
 from inferlane.pool.job import Batch, Job
 from inferlane.pool.link import Link
 from inferlane.pool.output import log_for_model
+from inferlane.pool.warmup import Warmup, warm_up
 from inferlane.pool.worker import Worker
 
 _ids = itertools.count(1)
@@ -36,22 +37,31 @@ class LaneOwner(Protocol):
     def on_lane_changed(self) -> None:
         """A lane has come up, gone down or failed to restart."""
 
-    def run_again(self, jobs: list[Job]) -> None:
-        """Take back a batch, to run before all that waits."""
+
+class Threads(NamedTuple):
+    share: int
+    set_by_user: bool
 
 
 class Lane:
     owner: LaneOwner
 
-    def __init__(self, spec: ModelSpec, instance: InstanceSpec, worker: Worker) -> None:
+    def __init__(
+        self, spec: ModelSpec, instance: InstanceSpec, worker: Worker, threads: Threads
+    ) -> None:
         self.spec = spec
         self.instance = instance
         self.worker = worker
+        self.warmups: Sequence[Warmup] = ()
+        # It takes a second batch while it runs one, to upload the one during the other.
+        self.overlaps = spec.has_streams(instance)
+        self.warming = False
         self.up = False
         self.broken: str | None = None  # why the last restart failed
         self.has_probe = False
         self.batches: deque[Batch] = deque()  # sent, and not yet done
         self.jobs: set[Job] = set()  # sent, and not yet answered in full
+        self._threads = threads
         self._id = 0
         self._link: Link | None = None
         self._failures = 0
@@ -60,7 +70,7 @@ class Lane:
         self._probe: asyncio.Task[bool] | None = None
 
     async def open(self) -> None:
-        """Have a worker read the model's file. Like the next two, it raises LoadError."""
+        """Have a worker read the model's file. Like the next three, it raises LoadError."""
         spec, instance = self.spec, self.instance
         link = self._link = self.worker.connect()
         lane_id = self._id = next(_ids)
@@ -74,6 +84,10 @@ class Lane:
             "name": instance.name,
             "kind": instance.kind,
             "device_id": instance.device_id,
+            "threads": self._threads.share,
+            "user_set_threads": self._threads.set_by_user,
+            "merge_requests": spec.merge_requests,
+            "isolate_failures": spec.isolate_failures,
         }
         await link.ask(lambda question: m.Open(question, lane_id, fields))
 
@@ -85,6 +99,14 @@ class Lane:
     async def initialize(self) -> None:
         config = self.spec.config_json
         self.has_probe = await self._connected().ask(lambda q: m.Initialize(q, self._id, config))
+
+    async def start(self) -> None:
+        """Warm the model up, and begin to serve."""
+        self.warming = True
+        try:
+            await warm_up(self, self.warmups)
+        finally:
+            self.warming = False
         self._connected()
         self.up, self.broken, self._up_since = True, None, time.monotonic()
 
@@ -140,10 +162,10 @@ class Lane:
         if link is not self._link:
             return
         was_up, self.up, self._link = self.up, False, None
-        # The worker reports each batch done before it begins the next.
-        for batch in reversed(list(self.batches)[1:] if was_up else []):
-            jobs = [link.take_back(job.id) for job in batch.jobs if job.batch is batch]
-            self.owner.run_again(jobs)
+        # Unless they overlap, the worker reports each batch done before it begins the next.
+        for batch in reversed(list(self.batches)[1:] if was_up and not self.overlaps else []):
+            if jobs := [link.take_back(job.id) for job in batch.jobs if job.batch is batch]:
+                jobs[0].owner.run_again(jobs)
         message = f"Stub process '{self.instance.name}' is not healthy: its worker {cause}"
         self._fail_jobs(link, InferenceError(Code.INTERNAL, message))
         if was_up and not self.worker.retired:
@@ -159,6 +181,7 @@ class Lane:
             try:
                 await self.open()
                 await self.initialize()
+                await self.start()
             except LoadError as error:
                 self._log(logging.ERROR, f"cannot restart '{self.instance.name}': {error}")
                 self._failures += 1

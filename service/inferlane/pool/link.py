@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ class Link:
         self._jobs: dict[int, tuple[Job, Lane]] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._question_ids = itertools.count(1)
+        self._catalog = facilities.catalog
+        self._deferred: set[asyncio.Task[None]] = set()
         self._cause = ""
 
     async def ask(self, question: Callable[[int], m.Message]) -> Any:
@@ -124,8 +127,8 @@ class Link:
             case m.Release(token):
                 self._payloads.release(token)
             case m.Retry(call_ids):
-                lane = self._jobs[call_ids[0]][1]
-                lane.owner.run_again([self.take_back(job_id) for job_id in call_ids])
+                if jobs := [self.take_back(i) for i in call_ids if i in self._jobs]:
+                    jobs[0].owner.run_again(jobs)
             case m.Log(model, level, text):
                 log_for_model(model, level, text)
             case m.Answer(question_id, value, error):
@@ -159,7 +162,18 @@ class Link:
         else:
             parents = [self._jobs[job_id][0] for job_id in invoke.parents if job_id in self._jobs]
         waiter = lane.batches[0] if invoke.holds_lane and lane.batches else None
-        self._callers.invoke(invoke, parents, waiter)
+        if lane.warming:
+            # Models load side by side, so the one that a warm-up calls may not be there yet.
+            start = functools.partial(self._callers.invoke, invoke, parents, waiter)
+            task = asyncio.create_task(self._once_loaded(lane, invoke.model, start))
+            self._deferred.add(task)
+            task.add_done_callback(self._deferred.discard)
+        else:
+            self._callers.invoke(invoke, parents, waiter)
+
+    async def _once_loaded(self, lane: "Lane", model: str, start: Callable[[], None]) -> None:
+        await self._catalog.wait_until_loaded(model, lane.spec.name)
+        start()
 
     def _kill_soon(self) -> None:
         # Usually the process is exiting, and the wait keeps its true status.
@@ -173,6 +187,8 @@ class Link:
             self.channel.close()
             self._door.close()
             self._callers.close()
+            for task in self._deferred:
+                task.cancel()
             for answer in self._questions.values():
                 if not answer.done():
                     answer.set_exception(LoadError(f"the worker {self._cause}"))

@@ -1,30 +1,54 @@
 """Decides which worker each instance of a model lives in."""
 
 import asyncio
+import os
 
 from inferlane.core.request import Catalog
-from inferlane.core.spec import ModelSpec
+from inferlane.core.spec import InstanceSpec, ModelSpec
+from inferlane.pool import cpus
 from inferlane.pool.buffers import SharedMemory
-from inferlane.pool.lane import Lane
+from inferlane.pool.lane import Lane, Threads
 from inferlane.pool.link import Facilities
 from inferlane.pool.process import Launcher
 from inferlane.pool.worker import Worker
+
+# Streams overlap only within a process, so the lanes of one GPU share one unless told otherwise.
+_DEFAULT_GPU_GROUP = "gpu"
 
 
 class Pool:
     def __init__(self, launcher: Launcher, catalog: Catalog) -> None:
         self._facilities = Facilities(launcher, SharedMemory.create(), catalog)
+        self._cpus = cpus.available_cpus()
         self._workers: list[Worker] = []
+        self._groups: dict[tuple[str, int], Worker] = {}
 
     def place(self, spec: ModelSpec) -> list[Lane]:
         """A lane for each instance. No process starts until a lane is opened."""
-        lanes = []
-        for instance in spec.instances:
-            worker = Worker(self._facilities, spec.name, {}, shared=False)
-            self._workers.append(worker)
-            lanes.append(Lane(spec, instance, worker))
-        return lanes
+        share = max(1, self._cpus // len(spec.instances))
+        threads = Threads(share, cpus.user_set_threads(os.environ))
+        return [
+            Lane(spec, instance, self._worker_for(spec, instance, share), threads)
+            for instance in spec.instances
+        ]
 
     async def kill(self) -> None:
         """End every worker that is left."""
         await asyncio.gather(*(worker.kill() for worker in self._workers))
+
+    def _worker_for(self, spec: ModelSpec, instance: InstanceSpec, threads: int) -> Worker:
+        group = spec.worker_group or (_DEFAULT_GPU_GROUP if spec.has_streams(instance) else "")
+        # A group has a worker for each GPU. Its CPU instances join the one of GPU 0.
+        key = (group, instance.device_id)
+        if key in self._groups:
+            return self._groups[key]
+        worker = Worker(
+            self._facilities,
+            f"group {group}" if group else spec.name,
+            cpus.thread_environment(threads, os.environ),
+            shared=bool(group),
+        )
+        self._workers.append(worker)
+        if group:
+            self._groups[key] = worker
+        return worker

@@ -1,13 +1,16 @@
 """The backends that inferlane runs, and how a model is matched to one."""
 
+import importlib.metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from inferlane.core.errors import ConfigError, LoadError, suggestion
+from inferlane.core.spec import PYTHON
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 ENSEMBLE = "ensemble"
-PYTHON = "python"
+ONNX = "onnxruntime"
+PYTORCH = "pytorch"
 
 
 class Backend(NamedTuple):
@@ -16,7 +19,11 @@ class Backend(NamedTuple):
     files: tuple[str, ...]  # the first is the default
 
 
-_BACKENDS = (Backend(PYTHON, (), ("model.py",)),)
+_BACKENDS = (
+    Backend(ONNX, ("onnxruntime_onnx",), ("model.onnx",)),
+    Backend(PYTORCH, ("pytorch_libtorch", "torch_aoti"), ("model.pt", "model.pt2", "model.py")),
+    Backend(PYTHON, (), ("model.py",)),
+)
 # So that a model with no config can still be refused by name.
 _OTHER_FILES = {
     "model.plan": "tensorrt",
@@ -24,8 +31,6 @@ _OTHER_FILES = {
     "model.graphdef": "tensorflow",
     "model.xml": "openvino",
     "model.dali": "dali",
-    "model.onnx": "onnxruntime",
-    "model.pt": "pytorch",
 }
 MODEL_FILES = frozenset(_OTHER_FILES).union(*(backend.files for backend in _BACKENDS))
 
@@ -53,18 +58,32 @@ def default_file(backend: Backend, version_folder: Path) -> str:
     return next(present, backend.files[0])
 
 
+def can_use_gpu(backend: str) -> bool:
+    """Whether the backend's packages are GPU builds, found out without importing them."""
+    if backend == PYTHON:
+        return True
+    try:
+        if backend == ONNX:
+            importlib.metadata.version("onnxruntime-gpu")
+        return not importlib.metadata.version("torch").endswith("+cpu")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
 def _guess(config: ModelConfig, version_folder: Path) -> str:
     known = {name: backend.name for backend in _BACKENDS for name in backend.files} | _OTHER_FILES
     if config.default_model_filename:
         if backend := known.get("model" + Path(config.default_model_filename).suffix):
             return backend
     else:
-        # model.py comes last: it may be a helper beside the weights, as Triton assumes.
+        source = version_folder / "model.py"
+        if source.is_file() and b"TritonPythonModel" in source.read_bytes():
+            return PYTHON  # any weights beside it are its own to load
         for name in sorted(known, key=lambda name: name == "model.py"):
             if (version_folder / name).exists():
                 return known[name]
     raise LoadError(
         f"cannot tell which backend to use: {version_folder} has no "
-        f"{' or '.join(name for backend in _BACKENDS for name in backend.files)}, "
+        f"{' or '.join(sorted({name for backend in _BACKENDS for name in backend.files}))}, "
         "and the config names none"
     )

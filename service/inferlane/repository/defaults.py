@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferlane.core.errors import ConfigError
-from inferlane.repository.backends import ENSEMBLE, choose_backend, default_file, is_ensemble
+from inferlane.repository.backends import (
+    ENSEMBLE,
+    can_use_gpu,
+    choose_backend,
+    default_file,
+    is_ensemble,
+)
 from inferlane_protocol.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 
@@ -39,6 +45,9 @@ def fill_defaults(config: ModelConfig, name: str, version_folder: Path, hardware
         config.instance_group.add(name=name)
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{name}_{index}"
+        if group.kind == group.KIND_AUTO and hardware.gpus and not can_use_gpu(backend.name):
+            group.kind = group.KIND_CPU
+            del group.gpus[:]
         _fill_group(group, index, hardware)
     fill_batching(config)
 

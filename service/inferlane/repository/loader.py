@@ -10,6 +10,7 @@ from pathlib import Path
 from inferlane.core.errors import ConfigError, InferenceError, LoadError, suggestion
 from inferlane.core.request import Catalog, Servable
 from inferlane.core.spec import ModelSpec
+from inferlane.pool.cpus import available_cpus
 from inferlane.pool.lane import Lane
 from inferlane.pool.output import log_for_model
 from inferlane.pool.pool import Pool
@@ -18,9 +19,10 @@ from inferlane.repository.config_file import ConfigFile
 from inferlane.repository.config_json import with_completion
 from inferlane.repository.defaults import Hardware, fill_batching, fill_defaults
 from inferlane.repository.discovery import select_versions
-from inferlane.repository.settings import unknown_settings
+from inferlane.repository.settings import check_settings, unknown_settings
 from inferlane.repository.specs import full_spec, placement_spec
-from inferlane.repository.support import check_support
+from inferlane.repository.support import check_backend_support, check_support
+from inferlane.repository.warmups import build_warmups
 from inferlane.scheduling.ensemble import Ensemble
 from inferlane.scheduling.model import ScheduledModel
 from inferlane_protocol.model_config_pb2 import ModelConfig
@@ -73,16 +75,21 @@ def read_source(name: str, folder: Path, options: LoadOptions) -> Source:
     file = ConfigFile.read(folder)
     config = file.parse()
     with pointing_at(file):
-        for warning in (*check_support(config), *unknown_settings(config)):
-            log_for_model(name, logging.WARNING, file.locate(warning).summary)
+        check_support(config)
         versions = select_versions(folder, config)
         if options.renamed:
             config.name = name
         wants_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)
         fill_defaults(config, name, folder / str(versions[-1]), options.hardware)
+        _warn(name, file, [*check_backend_support(config), *unknown_settings(config)])
     if wants_gpu and not options.hardware.gpus:
         log_for_model(name, logging.WARNING, "there is no GPU, so KIND_GPU runs on the CPU")
     return Source(folder, file, config, versions)
+
+
+def _warn(name: str, file: ConfigFile, warnings: Iterable[ConfigError]) -> None:
+    for warning in warnings:
+        log_for_model(name, logging.WARNING, file.locate(warning).summary)
 
 
 class Loader:
@@ -93,6 +100,7 @@ class Loader:
         self._catalog = catalog
         self._options = options
         self._on_change = on_change
+        self._slots = asyncio.Semaphore(max(4, available_cpus()))
 
     async def load(self, source: Source, known: Iterable[str]) -> dict[str, Served]:
         """All of the model's versions, or LoadError. An ensemble's members must be loaded."""
@@ -101,7 +109,7 @@ class Loader:
             for version in source.versions:
                 spec = placement_spec(source.config, source.folder, version)
                 if is_ensemble(source.config):
-                    served[spec.version] = self._link_ensemble(source.config, spec, known)
+                    served[spec.version] = self._link_ensemble(source, spec, known)
                 else:
                     served[spec.version] = await self._start_model(source, spec)
         return served
@@ -110,21 +118,27 @@ class Loader:
         config = source.config
         lanes = self._pool.place(spec)
         source.lanes += lanes
-        await _all(lane.open() for lane in lanes)
-        if self._options.auto_complete:
-            config = with_completion(config, await lanes[0].complete())
-            fill_batching(config)
-        spec = full_spec(config, spec)
-        for lane in lanes:
-            lane.spec = spec
+        async with self._slots:
+            await _all(lane.open() for lane in lanes)
+            if self._options.auto_complete:
+                config = with_completion(config, await lanes[0].complete())
+                fill_batching(config)
+            spec = full_spec(config, spec)
+            _warn(spec.name, source.file, check_settings(config, spec))
+            warmups = build_warmups(config, spec)
+            for lane in lanes:
+                lane.spec, lane.warmups = spec, warmups
+            await _all(lane.initialize() for lane in lanes)
         model = ScheduledModel(
             spec, lanes, strict_outputs=self._options.strict_outputs, on_change=self._on_change
         )
-        await _all(lane.initialize() for lane in lanes)
+        await _all(lane.start() for lane in lanes)  # without a slot: it may wait for other models
         return Served(model, config)
 
-    def _link_ensemble(self, config: ModelConfig, spec: ModelSpec, known: Iterable[str]) -> Served:
+    def _link_ensemble(self, source: Source, spec: ModelSpec, known: Iterable[str]) -> Served:
+        config = source.config
         spec = full_spec(config, spec)
+        _warn(spec.name, source.file, check_settings(config, spec))
         members = []
         for index, step in enumerate(spec.steps):
             where = ("ensemble_scheduling", "step", index)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 import traceback
 from collections.abc import Iterator, Mapping
@@ -54,6 +53,10 @@ class _Entry:
     versions: dict[str, Served] = field(default_factory=dict)  # oldest first
     failure: LoadError | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
+    called: set[str] = field(default_factory=set)  # by its warm-up
+
+    def needs(self) -> list[str]:
+        return [*self.source.members, *self.called] if self.source else []
 
 
 class Repository:
@@ -73,7 +76,6 @@ class Repository:
         self._pool = Pool(launcher, self)
         self._loader = Loader(self._pool, self, options, self._announce)
         self._newest: dict[str, Servable] = {}
-        self._slots = asyncio.Semaphore(max(4, os.cpu_count() or 1))
         self._changed = asyncio.Event()
         self._loaded = False
         self.closing = False
@@ -148,6 +150,11 @@ class Repository:
         except InferenceError:
             return False
 
+    async def wait_until_loaded(self, name: str, waiter: str) -> None:
+        if name in self._entries and name != waiter and not self._chain(name, waiter):
+            self._entries[waiter].called.add(name)
+            await self._entries[name].settled.wait()
+
     async def is_ready(self) -> bool:
         if self.closing or not self._loaded:
             return False
@@ -194,7 +201,7 @@ class Repository:
 
     async def _load(self, name: str, entry: _Entry, source: Source) -> None:
         try:
-            if cycle := self._cycle(name):
+            if cycle := self._chain(name, name):
                 problem = ConfigError(
                     f"ensembles contain each other: {cycle}", "ensemble_scheduling"
                 )
@@ -202,10 +209,9 @@ class Repository:
             for member in source.members:
                 if member in self._entries:
                     await self._entries[member].settled.wait()
-            async with self._slots:
-                log_for_model(name, logging.INFO, "loading")
-                started = time.monotonic()
-                entry.versions = await self._loader.load(source, self._entries)
+            log_for_model(name, logging.INFO, "loading")
+            started = time.monotonic()
+            entry.versions = await self._loader.load(source, self._entries)
         except Exception as error:
             self._settle(name, entry, _as_load_error(error))
             await source.stop()
@@ -224,13 +230,14 @@ class Repository:
         entry.settled.set()
         self._announce()
 
-    def _cycle(self, start: str) -> str | None:
+    def _chain(self, start: str, end: str) -> str | None:
+        """How the load of one model waits for that of another, if it does."""
         paths, seen = [[start]], set()
         while paths:
             path = paths.pop()
             entry = self._entries.get(path[-1])
-            for member in entry.source.members if entry and entry.source else ():
-                if member == start:
+            for member in entry.needs() if entry else ():
+                if member == end:
                     return " -> ".join([*path, member])
                 if member not in seen:
                     seen.add(member)

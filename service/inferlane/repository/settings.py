@@ -1,12 +1,17 @@
 """inferlane's own model settings: the `parameters` whose keys start with `inferlane.`."""
 
 from inferlane.core.errors import ConfigError, suggestion
+from inferlane.core.spec import PYTHON, ModelSpec
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 _PREFIX = "inferlane."
 
 MAX_QUEUE_BYTES = _PREFIX + "max_queue_bytes"
-_KEYS = (MAX_QUEUE_BYTES,)
+WORKER_GROUP = _PREFIX + "worker_group"
+MERGE_REQUESTS = _PREFIX + "merge_requests"
+ISOLATE_FAILURES = _PREFIX + "isolate_failures"
+_KEYS = (MAX_QUEUE_BYTES, WORKER_GROUP, MERGE_REQUESTS, ISOLATE_FAILURES)
+_FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
 def unknown_settings(config: ModelConfig) -> list[ConfigError]:
@@ -20,6 +25,48 @@ def unknown_settings(config: ModelConfig) -> list[ConfigError]:
 
 def text(config: ModelConfig, key: str) -> str:
     return config.parameters[key].string_value.strip() if key in config.parameters else ""
+
+
+def flag(config: ModelConfig, key: str) -> bool:
+    value = text(config, key)
+    if key in config.parameters and value.lower() not in ("true", "false", "1", "0"):
+        raise ConfigError(f"{key} must be true or false, got '{value}'", "parameters", key)
+    return value.lower() in ("true", "1")
+
+
+def check_settings(config: ModelConfig, spec: ModelSpec) -> list[ConfigError]:
+    """Raises for a setting that cannot work, and returns warnings of those that do nothing."""
+    if spec.steps:
+        idle = dict.fromkeys(_KEYS, "on an ensemble; set it on the members")
+    elif spec.backend == PYTHON:
+        _check_python_settings(config, spec)
+        idle = {}
+        if spec.merge_requests and not spec.batching:
+            idle[MERGE_REQUESTS] = "without dynamic_batching"
+        if spec.isolate_failures and not spec.merge_requests:
+            idle[ISOLATE_FAILURES] = f"without {MERGE_REQUESTS}"
+    else:
+        idle = {}
+    return [
+        ConfigError(f"{key} has no effect {reason}", "parameters", key)
+        for key, reason in idle.items()
+        if key in config.parameters
+    ]
+
+
+def _check_python_settings(config: ModelConfig, spec: ModelSpec) -> None:
+    if _FORCE_CPU in config.parameters and text(config, _FORCE_CPU) not in ("yes", "no"):
+        message = f"{_FORCE_CPU} must be yes or no, got '{text(config, _FORCE_CPU)}'"
+        raise ConfigError(message, "parameters", _FORCE_CPU)
+    if spec.merge_requests and (spec.decoupled or not spec.max_batch_size):
+        reason = (
+            "the responses of a decoupled model cannot be split by rows"
+            if spec.decoupled
+            else "requests have no rows to be joined by unless max_batch_size is above 0"
+        )
+        raise ConfigError(
+            f"{MERGE_REQUESTS} cannot be used: {reason}", "parameters", MERGE_REQUESTS
+        )
 
 
 def positive_integer(config: ModelConfig, key: str, default: int) -> int:

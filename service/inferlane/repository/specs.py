@@ -45,6 +45,9 @@ def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelS
         backend=config.backend,
         file=file,
         instances=_instances(config),
+        worker_group=settings.text(config, settings.WORKER_GROUP),
+        merge_requests=settings.flag(config, settings.MERGE_REQUESTS),
+        isolate_failures=settings.flag(config, settings.ISOLATE_FAILURES),
         config_json=to_json(config),
     )
 

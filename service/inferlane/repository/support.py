@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from inferlane.core.errors import ConfigError
+from inferlane.repository.backends import ONNX, PYTORCH, is_ensemble
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 # Ignoring these would change answers.
@@ -32,8 +33,12 @@ _IGNORED = (
     "metric_tags",
     "model_metrics",
     "model_operations",
-    "model_warmup",
-    "optimization",
+    "optimization.cuda",
+    "optimization.eager_batching",
+    "optimization.execution_accelerators",
+    "optimization.gather_kernel_buffer_threshold",
+    "optimization.graph",
+    "optimization.priority",
     "output.is_non_linear_format_io",
     "output.is_shape_tensor",
     "output.label_filename",
@@ -42,8 +47,36 @@ _IGNORED = (
 )
 
 
-def check_support(config: ModelConfig) -> list[ConfigError]:
-    """Raises for what is refused, and returns the warnings. Call before defaults are filled."""
+# The inputs of a torch or ONNX model are stacked by rows and by nothing else.
+_REFUSED_WHEN_STACKING = {
+    "batch_input": "the model would lack an input",
+    "batch_output": "outputs would be split wrongly",
+    "input.allow_ragged_batch": "the model would not get the flattened input that it expects",
+    "model_transaction_policy.decoupled": "clients would expect a stream",
+}
+_HONOURED = {ONNX: ("optimization.graph",), PYTORCH: ("runtime",)}
+
+
+def check_backend_support(config: ModelConfig) -> list[ConfigError]:
+    """Raises for what the model's backend refuses, and returns the warnings."""
+    if config.backend in (ONNX, PYTORCH):
+        for field, consequence in _REFUSED_WHEN_STACKING.items():
+            if path := next(_uses(config, field.split(".")), None):
+                raise ConfigError(
+                    f"{field} is not supported by the {config.backend} backend, and without it "
+                    f"{consequence}",
+                    *path,
+                )
+    ignored = [field for field in _IGNORED if field not in _HONOURED.get(config.backend, ())]
+    return [
+        ConfigError(f"{field} is not supported and has no effect", *path)
+        for field in ([*ignored, "model_warmup"] if is_ensemble(config) else ignored)
+        if (path := next(_uses(config, field.split(".")), None))
+    ]
+
+
+def check_support(config: ModelConfig) -> None:
+    """Raises for what no backend supports."""
     for field, consequence in _REFUSED.items():
         if any(_uses(config, [field])):
             raise ConfigError(f"{field} is not supported, and without it {consequence}", field)
@@ -53,11 +86,6 @@ def check_support(config: ModelConfig) -> list[ConfigError]:
             "other packages; install them beside inferlane and remove the parameter",
             *("parameters", "EXECUTION_ENV_PATH"),
         )
-    return [
-        ConfigError(f"{field} is not supported and has no effect", *path)
-        for field in _IGNORED
-        if (path := next(_uses(config, field.split(".")), None))
-    ]
 
 
 def _uses(message: Any, names: list[str]) -> Iterator[tuple[str | int, ...]]:

@@ -1,6 +1,7 @@
 """What a lane and a runtime expect of each other."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from inferlane.core.arrays import Array
@@ -24,6 +25,18 @@ class Instance(NamedTuple):
     name: str
     kind: InstanceKind
     device_id: int
+    threads: int  # its share of the CPUs
+    user_set_threads: bool
+    merge_requests: bool
+    isolate_failures: bool
+
+
+class Merging(Enum):
+    """When the requests of a batch are given to a model as one."""
+
+    NEVER = auto()
+    IF_ALIKE = auto()  # the model can see their parameters and requested outputs
+    ALWAYS = auto()
 
 
 class Header(Protocol):
@@ -90,6 +103,9 @@ class Runtime(Protocol):
     @property
     def probe(self) -> Callable[[], bool] | None:
         """The model's own readiness check. It runs beside `execute`, on another thread."""
+
+    @property
+    def merging(self) -> Merging: ...
 
     def place(self, parts: Sequence[Array]) -> Array:
         """Join the parts by rows, in private memory of the kind that the model takes."""

@@ -21,6 +21,8 @@ MAX_OPEN_REQUESTS = 65_536
 # It then never idles while the front end is busy, and their messages share writes.
 _MAX_SENT_AHEAD = 32
 _MAX_BYTES_SENT_AHEAD = 8 << 20
+# One batch uploads while the one before it computes and the one before that downloads.
+_OVERLAPPING_BATCHES = 3
 
 
 class ScheduledModel:
@@ -50,6 +52,7 @@ class ScheduledModel:
         self._any_broken = False
         self._one_worker = len({lane.worker for lane in lanes}) == 1
         self._sends_ahead = len(lanes) == 1 and spec.batching is None
+        self._overlaps = any(lane.overlaps for lane in lanes)
         for lane in lanes:
             lane.owner = self
 
@@ -173,7 +176,10 @@ class ScheduledModel:
         self.dispatch()
 
     def _dispatch_one(self) -> bool:
-        for lane in self._lanes:
+        lanes: Iterable[Lane] = self._lanes
+        if self._overlaps:  # an idle lane before one that only has room
+            lanes = sorted(lanes, key=lambda lane: len(lane.batches))
+        for lane in lanes:
             if lane.up and self._has_room(lane) and (jobs := self._take_for(lane)):
                 if len(self._lanes) > 1:  # the lane that has rested longest goes first
                     self._lanes.remove(lane)
@@ -185,6 +191,8 @@ class ScheduledModel:
     def _has_room(self, lane: Lane) -> bool:
         if not (sent := len(lane.batches)):
             return True
+        if lane.overlaps:
+            return sent < _OVERLAPPING_BATCHES
         return (
             self._sends_ahead
             and sent < _MAX_SENT_AHEAD
@@ -204,7 +212,8 @@ class ScheduledModel:
             return []
         now = time.monotonic()
         candidate = next_batch(waiting, policy, now)
-        if candidate is None:
+        # A lane that is busy gains nothing from a batch that could still grow.
+        if candidate is None or (lane.batches and not candidate.closed):
             return []
         if candidate.due > now:
             self._wake_after(candidate.due - now)

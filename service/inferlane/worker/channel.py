@@ -32,8 +32,11 @@ class Outbox:
 
     def send(self, message: Message, *, wait: bool = True) -> None:
         """Write it and all before it. Without `wait`, a thread that is writing takes it along."""
+        self._pending.append(message)
+        self.flush(wait=wait)
+
+    def flush(self, *, wait: bool = True) -> None:
         pending = self._pending
-        pending.append(message)
         while not self.disowned and self._lock.acquire(wait):
             try:
                 if messages := [pending.popleft() for _ in range(len(pending))]:

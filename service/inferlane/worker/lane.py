@@ -10,8 +10,9 @@ from typing import Any
 
 from inferlane.core.errors import Code, InferenceError, LoadError, describe
 from inferlane.ipc.messages import Answer, Done
-from inferlane.runtimes.base import Instance, Runtime, RuntimeFactory, Task
+from inferlane.runtimes.base import Instance, Merging, Runtime, RuntimeFactory, Task
 from inferlane.runtimes.failures import batch_failure, model_traceback
+from inferlane.worker.merging import MergedTask, partition
 from inferlane.worker.task import RequestTask, TaskContext
 
 _CANCELLED = InferenceError(Code.CANCELLED, "the request was cancelled before it ran")
@@ -94,15 +95,17 @@ class Lane:
                 task.respond(None, error=refusal, flush=False)
             else:
                 runnable.append(task)
-        if runnable:
+        if (merging := self._runtime.merging) is not Merging.NEVER:
+            for group in partition(runnable, merging):
+                self._execute([MergedTask(group, self._instance, self.context)])
+        elif runnable:
             self._execute(runnable)
         self._runtime.when_finished(self._done)
 
-    def _execute(self, tasks: Sequence[RequestTask]) -> None:
-        place = self._runtime.place
+    def _execute(self, tasks: Sequence[RequestTask | MergedTask]) -> None:
         try:
             for task in tasks:
-                task.inputs = [(name, place((array,))) for name, array in task.inputs]
+                task.place_inputs(self._runtime.place)
             self._runtime.execute(tasks)
         except BaseException as error:
             self._fail(tasks, error)

@@ -3,10 +3,12 @@
 import logging
 import math
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 from inferlane.core import strings
+from inferlane.core.arrays import Array
 from inferlane.core.errors import Code, InferenceError, describe, invalid
 from inferlane.core.request import Parameter
 from inferlane.ipc.messages import WINDOW_BYTES, Reply, Submit, window_cost, wire_error
@@ -23,6 +25,16 @@ class TaskContext:
     services: LaneServices
     open_tasks: "dict[int, RequestTask]"
     declared_outputs: frozenset[str] = frozenset()
+
+    def wanted(self, outputs: NamedArrays, requested: tuple[str, ...]) -> NamedArrays:
+        wanted = [output for output in outputs if output[0] in requested]
+        if len(wanted) != len(outputs):
+            for name, _ in outputs:
+                if name not in self.declared_outputs:
+                    self.services.warn_once(
+                        f"output '{name}' is not in the model's config, so it is never sent"
+                    )
+        return wanted
 
 
 class RequestTask:
@@ -60,6 +72,9 @@ class RequestTask:
                 message = f"cannot read input '{tensor[0]}': {describe(cause)}"
                 self.refusal = InferenceError(Code.UNAVAILABLE, message)
         submit.inputs.clear()
+
+    def place_inputs(self, place: Callable[[Sequence[Array]], Array]) -> None:
+        self.inputs = [(name, place((array,))) for name, array in self.inputs]
 
     def take_inputs(self) -> NamedArrays:
         inputs, self.inputs = self.inputs, []
@@ -99,7 +114,8 @@ class RequestTask:
                 return
             tensors = None
             if outputs is not None and not self._cancelled:
-                tensors = connection.tensors.offer(self._wanted(outputs), self.header.keep)
+                wanted = self._context.wanted(outputs, self.header.outputs)
+                tensors = connection.tensors.offer(wanted, self.header.keep, id(self._context))
             if final:
                 self.end()
             else:
@@ -120,14 +136,3 @@ class RequestTask:
         self.ended = True
         self.inputs = []
         self._context.open_tasks.pop(self.header.call_id, None)
-
-    def _wanted(self, outputs: NamedArrays) -> NamedArrays:
-        requested = self.header.outputs
-        wanted = [output for output in outputs if output[0] in requested]
-        if len(wanted) != len(outputs):
-            for name, _ in outputs:
-                if name not in self._context.declared_outputs:
-                    self._context.services.warn_once(
-                        f"output '{name}' is not in the model's config, so it is never sent"
-                    )
-        return wanted

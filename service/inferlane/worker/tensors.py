@@ -1,7 +1,6 @@
 """Turns a worker's arrays into message payloads and back, and tracks who still needs them."""
 
 import itertools
-from dataclasses import replace
 
 from inferlane.core import strings
 from inferlane.core.arrays import Array, HostArray, as_bytes, from_bytes, view_memory
@@ -10,6 +9,7 @@ from inferlane.devices.registry import Devices
 from inferlane.ipc.arena import MIN_SHARED_BYTES, Allocator, Arena
 from inferlane.ipc.messages import Payload, Release, WireTensor
 from inferlane.worker.channel import Outbox
+from inferlane.worker.residents import Residents
 
 
 class _Lease:
@@ -33,7 +33,7 @@ class Tensors:
         self._allocator = Allocator(arena, region) if arena else None
         self._tokens = itertools.count(1)
         self._buffers: dict[int, tuple[int, int]] = {}
-        self._residents: dict[int, Array] = {}
+        self._residents = Residents()
 
     def claim(self, tensor: WireTensor) -> Array:
         """Call once for every tensor received. Raises ValueError for malformed BYTES."""
@@ -41,7 +41,7 @@ class Tensors:
         if isinstance(payload, bytes):
             return HostArray(datatype, from_bytes(datatype, shape, payload))
         if isinstance(payload, int):
-            array = self._residents[payload].reshaped(shape)
+            array = self._residents.get(payload).reshaped(shape)
             array.shared |= shared
             return array
         assert self._arena
@@ -53,13 +53,20 @@ class Tensors:
         values = view_memory(self._arena.address(offset, size), datatype, shape, lease)
         return HostArray(datatype, values, shared)
 
-    def offer(self, arrays: list[tuple[str, Array]], keep: tuple[str, ...]) -> list[WireTensor]:
+    def offer(
+        self, arrays: list[tuple[str, Array]], keep: tuple[str, ...], producer: int = 0
+    ) -> list[WireTensor]:
         """Copy the arrays out, but for those in `keep`, which stay here until released."""
         tensors: list[WireTensor] = []
         try:
             for name, array in arrays:
-                stays = name in keep and array.datatype != BYTES
-                payload = self._keep(array) if stays else self._copy_out(array)
+                payload: Payload
+                if name in keep and array.datatype != BYTES:
+                    payload = next(self._tokens)
+                    siblings = [t[3] for t in tensors if isinstance(t[3], int)]
+                    self._residents.add(payload, array, producer, siblings)
+                else:
+                    payload = self._copy_out(array)
                 tensors.append((name, array.datatype, array.shape, payload, False))
         except BaseException:
             for _, _, _, payload, _ in tensors:
@@ -69,17 +76,9 @@ class Tensors:
         return tensors
 
     def release(self, token: int) -> None:
-        if self._residents.pop(token, None) is None:
+        if not self._residents.remove(token):
             assert self._allocator
             self._allocator.free(*self._buffers.pop(token))
-
-    def _keep(self, array: Array) -> int:
-        array = replace(array)
-        if isinstance(array, HostArray) and not array.values.flags.writeable:
-            array.shared = True
-        token = next(self._tokens)
-        self._residents[token] = array
-        return token
 
     def _copy_out(self, array: Array) -> Payload:
         values = (array if isinstance(array, HostArray) else self._devices.to_host(array)).values

@@ -7,14 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 
-def search_path(file: Path) -> list[str]:
-    """Where a model's own imports are found: its version folder, then its model folder."""
-    return [str(file.parent), str(file.parent.parent)]
-
-
 def import_model(file: Path) -> ModuleType:
     """Import `<version>/model.py` as `<version>.model`, in a process of its own."""
-    sys.path += search_path(file)  # appended, so that installed packages win
+    sys.path += [str(file.parent), str(file.parent.parent)]  # last: installed packages win
     package = file.parent.name
     spec = importlib.machinery.PathFinder.find_spec(package, [str(file.parent.parent)])
     assert spec is not None  # the folder exists

@@ -4,17 +4,20 @@ import json
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from inspect import isawaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inferlane.core.arrays import Array
 from inferlane.core.errors import Code, InferenceError, LoadError
-from inferlane.runtimes.base import Config, Instance, NamedArrays, Services, Task
+from inferlane.runtimes.base import Config, Instance, Merging, NamedArrays, Services, Task
 from inferlane.runtimes.failures import batch_failure, model_traceback
+from inferlane.runtimes.namespaces import Namespace
 from inferlane.runtimes.triton_python.host import ModelHost, Serving, serving
 from inferlane.runtimes.triton_python.loader import import_model
 from inferlane.runtimes.triton_python.sender import Origin, Sender
+from inferlane.runtimes.triton_python.sharing import tell_models_apart
 from triton_python_backend_utils import (
     InferenceRequest,
     InferenceResponse,
@@ -38,8 +41,16 @@ class PythonRuntime:
         self._loop_thread: LoopThread | None = None
         self._loop_lock = threading.Lock()
         _host.current.set(self._host)
-        _host.fallback = lambda: self._host
-        module = import_model(Path(instance.file))
+        self.merging = Merging.IF_ALIKE if instance.merge_requests else Merging.NEVER
+        self._loading: Callable[[], AbstractContextManager[None]] = nullcontext
+        if services.shares_worker:
+            tell_models_apart()
+            namespace = Namespace(Path(instance.file), self._host)
+            self._loading = namespace.loading
+            module = namespace.import_model()
+        else:
+            _host.fallback = lambda: self._host
+            module = import_model(Path(instance.file))
         if not hasattr(module, "TritonPythonModel"):
             raise LoadError(f"{instance.file} defines no class named TritonPythonModel")
         self._class = module.TritonPythonModel
@@ -48,7 +59,8 @@ class PythonRuntime:
         hook = getattr(self._class, "auto_complete_config", None)
         if hook is None:
             return config
-        completed = hook(ModelConfig(json.dumps(config)))
+        with self._loading():
+            completed = hook(ModelConfig(json.dumps(config)))
         if not isinstance(completed, ModelConfig):
             raise LoadError(
                 "auto_complete_config must return the ModelConfig that it was given, "
@@ -73,7 +85,8 @@ class PythonRuntime:
                 "model_instance_device_id": str(instance.device_id),
                 "model_instance_name": instance.name,
             }
-            self._result_of(model.initialize(arguments))
+            with self._loading():
+                self._result_of(model.initialize(arguments))
         if not hasattr(model, "execute"):
             self._services.log(logging.WARNING, "TritonPythonModel has no execute method")
         self._model = model

@@ -1,0 +1,65 @@
+"""Builds the requests that a config's `model_warmup` describes."""
+
+import math
+
+import numpy as np
+
+from inferlane.core import datatypes, strings
+from inferlane.core.errors import ConfigError, InferenceError
+from inferlane.core.request import Request, Tensor
+from inferlane.core.spec import ModelSpec, show
+from inferlane.pool.warmup import Warmup
+from inferlane.scheduling.inputs import InputChecker
+from inferlane_protocol import model_config_pb2 as pb
+
+_FOLDER = "warmup"
+
+
+def build_warmups(config: pb.ModelConfig, spec: ModelSpec) -> list[Warmup]:
+    warmups = []
+    for index, sample in enumerate(config.model_warmup):
+        try:
+            request = Request([_tensor(n, sample.inputs[n], spec) for n in sorted(sample.inputs)])
+            InputChecker(spec).accept(request)
+        except (ValueError, InferenceError) as error:
+            problem = str(error).removeprefix("[request id: <id_unknown>] ")
+            raise ConfigError(f"warmup '{sample.name}': {problem}", "model_warmup", index) from None
+        warmups.append(Warmup(sample.name, request, sample.batch_size or 1, sample.count or 1))
+    return warmups
+
+
+def _tensor(name: str, source: pb.ModelWarmup.Input, spec: ModelSpec) -> Tensor:
+    datatype = datatypes.from_config_name(pb.DataType.Name(source.data_type))
+    dims = tuple(source.dims)
+    if datatype not in datatypes.STORAGE:
+        raise ValueError(f"input '{name}' needs a data_type")
+    if any(size < 0 for size in dims):
+        raise ValueError(f"input '{name}' needs fixed dims, got {show(dims)}")
+    shape = (1, *dims) if spec.max_batch_size else dims
+    return Tensor(name, datatype, shape, _data(name, source, datatype, math.prod(dims), spec))
+
+
+def _data(
+    name: str, source: pb.ModelWarmup.Input, datatype: str, count: int, spec: ModelSpec
+) -> bytes:
+    choice = source.WhichOneof("input_data_type")
+    storage = datatypes.STORAGE[datatype]
+    if choice is None:
+        raise ValueError(f"input '{name}' needs zero_data, random_data or input_data_file")
+    if choice == "input_data_file":
+        path = spec.folder / _FOLDER / source.input_data_file
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        # Triton takes what it needs from a longer file.
+        return data if datatype == datatypes.BYTES else data[: count * storage.itemsize]
+    if datatype == datatypes.BYTES:
+        return strings.pack([b""] * count)
+    if choice == "zero_data":
+        return bytes(count * storage.itemsize)
+    # Values that any model can take: random bits would be NaNs and wild indices.
+    values = np.random.default_rng(0).random(count, np.float32)
+    if datatype == datatypes.BF16:
+        return (values.view(np.uint32) >> 16).astype(storage).tobytes()
+    return (values if storage.kind == "f" else values.round()).astype(storage).tobytes()

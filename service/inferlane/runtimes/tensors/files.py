@@ -1,0 +1,35 @@
+"""Checks that every tensor format shares, and the one copy of a file's weights in a worker."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from inferlane.core.errors import LoadError
+
+T = TypeVar("T")
+
+_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+# Also keeps a worker to one load at a time: torch's importers have global state.
+_lock = threading.RLock()
+
+
+def refuse_placeholder(file: Path) -> None:
+    with file.open("rb") as stream:
+        head = stream.read(40)
+    if head.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{file} is a Git LFS pointer and not the model; run `git lfs pull`")
+    if not head:
+        raise LoadError(f"{file} is empty")
+
+
+def load_once(file: Path, key: Hashable, load: Callable[[], T], share: Callable[[T], bool]) -> T:
+    """What another lane has loaded from the same file, if `share` allows; or else a new one."""
+    status = file.stat()
+    identity = (file.resolve(), status.st_mtime_ns, status.st_size, key)
+    with _lock:
+        if (loaded := _loaded.get(identity)) is not None and share(loaded):
+            return cast(T, loaded)
+        loaded = _loaded[identity] = load()
+        return loaded

@@ -1,0 +1,75 @@
+"""Completes a config from what the model's file says, and holds the two against each other."""
+
+from inferlane.core import datatypes
+from inferlane.core.errors import LoadError, suggestion
+from inferlane.core.spec import show
+from inferlane.runtimes.base import Config
+from inferlane.runtimes.tensors.module import Port, Signature
+
+
+def complete(config: Config, signature: Signature) -> Config:
+    """Batching stays off unless the config asks: a free first dimension need not be a batch."""
+    batched = config["max_batch_size"] > 0
+    for kind, ports in (("input", signature.inputs), ("output", signature.outputs)):
+        declared = {tensor["name"]: tensor for tensor in config[kind]}
+        # A config may offer only some of the outputs. Names that the file lacks fail in `check`.
+        adds = not declared or (kind == "input" and declared.keys() <= {p.name for p in ports})
+        for port in ports:
+            tensor = declared.get(port.name)
+            if tensor is None and adds:
+                tensor = {"name": port.name}
+                config[kind].append(tensor)
+            if tensor is not None:
+                _fill(kind, tensor, port, batched)
+    return config
+
+
+def check(config: Config, signature: Signature) -> None:
+    batched = config["max_batch_size"] > 0
+    for kind, ports in (("input", signature.inputs), ("output", signature.outputs)):
+        by_name = {port.name: port for port in ports}
+        for tensor in config[kind]:
+            name = tensor["name"]
+            if name not in by_name:
+                raise LoadError(
+                    f"the config has {kind} '{name}', but the model's {kind}s are "
+                    f"{list(by_name)}{suggestion(name, by_name)}"
+                )
+            _check_tensor(kind, tensor, by_name[name], batched)
+    declared = {tensor["name"] for tensor in config["input"]}
+    if missing := [port.name for port in signature.inputs if port.name not in declared]:
+        raise LoadError(f"the model takes the inputs {missing}, which the config lacks")
+
+
+def _fill(kind: str, tensor: Config, port: Port, batched: bool) -> None:
+    if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
+        tensor["data_type"] = datatypes.to_config_name(port.datatype)
+    if not tensor.get("dims"):
+        if port.shape is None:
+            raise LoadError(f"the file gives no shape for {kind} '{port.name}'; give its dims")
+        tensor["dims"] = list(port.shape[1:] if batched else port.shape)
+
+
+def _check_tensor(kind: str, tensor: Config, port: Port, batched: bool) -> None:
+    label = f"{kind} '{port.name}'"
+    if datatypes.from_config_name(tensor["data_type"]) != port.datatype:
+        raise LoadError(
+            f"{label} is {tensor['data_type']} in the config, "
+            f"but {datatypes.to_config_name(port.datatype)} in the model"
+        )
+    if port.shape is None:
+        return
+    if batched and port.shape[:1] != (-1,):
+        raise LoadError(
+            f"{label} has the shape {show(port.shape)} in the model, so it cannot be batched; "
+            "set max_batch_size to 0, or export the model with a dynamic first dimension"
+        )
+    dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+    shape = (-1, *dims) if batched else tuple(dims)
+    pairs = zip(shape, port.shape, strict=False)
+    if len(shape) != len(port.shape) or any(a != b and -1 not in (a, b) for a, b in pairs):
+        note = " (dims, after the batch dimension)" if batched else ""
+        raise LoadError(
+            f"{label} has the shape {show(shape)} in the config{note}, "
+            f"but {show(port.shape)} in the model"
+        )

@@ -1,0 +1,110 @@
+"""Finds out whether running a graph changes its module, or hands out the module's own memory.
+
+Both formats are reduced to the same list of operations. Wherever an operation's schema does not
+say, the answer errs towards yes.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class StateUse(NamedTuple):
+    writes: bool  # so lanes cannot share the module
+    exposes: bool  # so its outputs must be copied
+
+
+UNKNOWN = StateUse(writes=True, exposes=True)
+
+
+class _Operation(NamedTuple):
+    written: list[Hashable]
+    sources: list[Hashable]  # the values whose memory `targets` may share
+    targets: list[Hashable]
+
+
+def of_script(module: torch.jit.ScriptModule) -> StateUse:
+    graph: Any = module.inlined_graph
+    state: set[Hashable] = {next(graph.inputs()).unique()}
+    operations = list(_script_operations(graph, state))
+    return _trace(operations, state, [value.unique() for value in graph.outputs()])
+
+
+def of_export(program: torch.export.ExportedProgram) -> StateUse:
+    signature = program.graph_signature
+    state: set[Hashable] = set()
+    operations, outputs = [], []
+    for node in program.graph.nodes:
+        if node.op == "placeholder" and node.name not in signature.user_inputs:
+            state.add(node)
+        elif node.op == "output":
+            outputs = node.all_input_nodes
+        elif node.op == "call_function":
+            operations.append(_export_operation(node))
+    use = _trace(operations, state, outputs)
+    return UNKNOWN if signature.buffers_to_mutate else use
+
+
+def _trace(
+    operations: list[_Operation], state: set[Hashable], outputs: Iterable[Hashable]
+) -> StateUse:
+    known = -1
+    while known != len(state):  # again until settled, for loops
+        known = len(state)
+        for operation in operations:
+            if not state.isdisjoint(operation.sources):
+                state.update(operation.targets)
+    if any(not state.isdisjoint(operation.written) for operation in operations):
+        return UNKNOWN
+    return StateUse(writes=False, exposes=not state.isdisjoint(outputs))
+
+
+def _from_schema(
+    schema: Any, arguments: list[list[Hashable]], results: list[Hashable]
+) -> _Operation:
+    written, sources = [], []
+    for declared, values in zip(schema.arguments, arguments, strict=False):
+        if declared.alias_info is not None:
+            sources += values
+            written += values if declared.alias_info.is_write else []
+    # What is put into a list that is written can be reached through that list.
+    return _Operation(written, sources, results + written)
+
+
+def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]:
+    def ids(values: Iterable[Any]) -> list[Hashable]:
+        return [value.unique() for value in values]
+
+    for node in block.nodes():
+        kind, inputs, outputs = node.kind(), ids(node.inputs()), ids(node.outputs())
+        if kind == "prim::Constant":
+            if isinstance(node.output().type(), torch.TensorType):
+                state.update(outputs)
+        elif kind.startswith("aten::") or (node.schema() != "(no schema)" and "prim::" not in kind):
+            if node.schema() == "(no schema)":
+                yield _Operation(inputs[:1] if kind.endswith("_") else [], inputs, outputs)
+            else:
+                schema = torch._C.parse_schema(node.schema())
+                yield _from_schema(schema, [[value] for value in inputs], outputs)
+        elif kind in ("prim::SetAttr", "prim::CallMethod", "prim::CallFunction", "prim::fork"):
+            yield _Operation(inputs, inputs, outputs)
+        else:  # attributes, containers and control flow
+            for inner in node.blocks():
+                yield from _script_operations(inner, state)
+                inputs, outputs = inputs + ids(inner.outputs()), outputs + ids(inner.inputs())
+            yield _Operation([], inputs, outputs)
+
+
+def _export_operation(node: torch.fx.Node) -> _Operation:
+    inputs: list[Hashable] = list(node.all_input_nodes)
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:  # an item of a tuple, arithmetic on sizes, or a call of a subgraph
+        opaque = isinstance(node.target, torch._ops.HigherOrderOperator)
+        return _Operation(inputs if opaque else [], inputs, [node])
+    arguments: list[list[Hashable]] = []
+    for index, declared in enumerate(schema.arguments):
+        value = node.args[index] if index < len(node.args) else node.kwargs.get(declared.name)
+        items = value if isinstance(value, list | tuple) else [value]
+        arguments.append([item for item in items if isinstance(item, torch.fx.Node)])
+    return _from_schema(schema, arguments, [node])
