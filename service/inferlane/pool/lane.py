@@ -57,7 +57,7 @@ class Lane:
         self.overlaps = spec.has_streams(instance)
         self.warming = False
         self.up = False
-        self.broken: str | None = None  # why the last restart failed
+        self.broken: str | None = None  # why waiting for it is no use
         self.has_probe = False
         self.batches: deque[Batch] = deque()  # sent, and not yet done
         self.jobs: set[Job] = set()  # sent, and not yet answered in full
@@ -118,6 +118,9 @@ class Lane:
             await asyncio.wait([restart])
             if self._link and not self.worker.shared:  # it may be deep in `initialize`
                 self._link.process.kill()
+        self.broken = "was unloaded"
+        if hasattr(self, "owner"):
+            self.owner.on_lane_changed()
         await self._close()
 
     def run(self, jobs: list[Job]) -> None:
@@ -185,7 +188,7 @@ class Lane:
             except LoadError as error:
                 self._log(logging.ERROR, f"cannot restart '{self.instance.name}': {error}")
                 self._failures += 1
-                self.broken = error.summary
+                self.broken = f"is down and failed to restart: {error.summary}"
             else:
                 self._log(logging.INFO, f"restarted '{self.instance.name}'")
                 self._restart = None

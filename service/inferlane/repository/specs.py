@@ -56,6 +56,7 @@ def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size cannot be negative; 0 turns it off", "max_batch_size")
     queue = config.dynamic_batching.default_queue_policy
+    rejects_late = queue.timeout_action == queue.REJECT  # DELAY still answers them
     return replace(
         placement,
         max_batch_size=config.max_batch_size,
@@ -66,8 +67,8 @@ def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
         queue=QueuePolicy(
             settings.positive_integer(config, settings.MAX_QUEUE_BYTES, DEFAULT_QUEUE_BYTES),
             queue.max_queue_size,
-            queue.default_timeout_microseconds,
-            queue.allow_timeout_override,
+            queue.default_timeout_microseconds if rejects_late else 0,
+            queue.allow_timeout_override and rejects_late,
         ),
         steps=_steps(config) if config.platform == ENSEMBLE else (),
         max_inflight_steps=config.ensemble_scheduling.max_inflight_requests,

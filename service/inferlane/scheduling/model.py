@@ -147,8 +147,7 @@ class ScheduledModel:
         lanes = self.lanes_for(job)
         if not all(lane.broken for lane in lanes):
             return None
-        message = f"model '{self.spec.name}' is down and failed to restart: {lanes[0].broken}"
-        return InferenceError(Code.UNAVAILABLE, message)
+        return InferenceError(Code.UNAVAILABLE, f"model '{self.spec.name}' {lanes[0].broken}")
 
     def _timeout_of(self, request: Request) -> float:
         policy = self.spec.queue

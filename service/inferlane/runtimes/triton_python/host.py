@@ -1,6 +1,7 @@
 """The server's side of `triton_python_backend_utils`, for one instance."""
 
 import contextlib
+import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class ModelHost:
         self._services = services
         self.model_dir = str(Path(instance.folder, Path(instance.file).parent.name))
         self.takes_device_tensors = False
+        self.lasting_threads: frozenset[threading.Thread] = frozenset()
 
     def log(self, level: int, message: str) -> None:
         self._services.log(level, message)
@@ -53,7 +55,7 @@ class ModelHost:
             request._flags,
             request._timeout,
             streaming,
-            batch.call_ids if batch else None,
+            batch.call_ids if batch else self._parents_of_thread(),
             batch is not None and batch.holds_lane,
         )
         if preferred := request._preferred_memory:
@@ -61,6 +63,10 @@ class ModelHost:
         else:
             on_device = self.takes_device_tensors
         return _Answers(self._services.call(call), self._services, on_device)
+
+    def _parents_of_thread(self) -> list[int] | None:
+        """A thread as old as the model serves no one request, so no client may cancel its calls."""
+        return [] if threading.current_thread() in self.lasting_threads else None
 
     def hand_over(self, tensors: list[Tensor]) -> NamedArrays:
         """The tensors' arrays, ordered after the device work that this thread has queued."""

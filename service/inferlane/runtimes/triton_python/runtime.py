@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -41,6 +42,8 @@ class PythonRuntime:
         self._loop_thread: LoopThread | None = None
         self._loop_lock = threading.Lock()
         _host.current.set(self._host)
+        # Triton's own name for the module that holds its classes.
+        sys.modules.setdefault("c_python_backend_utils", sys.modules["triton_python_backend_utils"])
         self.merging = Merging.IF_ALIKE if instance.merge_requests else Merging.NEVER
         self._loading: Callable[[], AbstractContextManager[None]] = nullcontext
         if services.shares_worker:
@@ -89,6 +92,7 @@ class PythonRuntime:
                 self._result_of(model.initialize(arguments))
         if not hasattr(model, "execute"):
             self._services.log(logging.WARNING, "TritonPythonModel has no execute method")
+        self._host.lasting_threads = frozenset(threading.enumerate())
         self._model = model
 
     @property
