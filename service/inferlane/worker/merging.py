@@ -72,15 +72,19 @@ class MergedTask:
         error = error or self._mismatch(outputs or [])
         if error is None:
             self._split(outputs or [], parameters)
-        elif not self._retry_in_halves():
+        else:
+            self._context.services.exit_if_device_faulted()
+            self._retry_in_halves()
             for task in self._tasks:
                 task.respond(None, parameters, error, flush=False)
         if flush:
             self._context.connection.outbox.flush()
 
     def abandon(self, error: InferenceError) -> None:
+        self._retry_in_halves()
         for task in self._tasks:
             task.abandon(error)
+        self._context.connection.outbox.flush(wait=False)
 
     def _mismatch(self, outputs: NamedArrays) -> InferenceError | None:
         rows = sum(self._rows)
@@ -110,16 +114,14 @@ class MergedTask:
             task.respond(share, parameters, flush=False)
             start += rows
 
-    def _retry_in_halves(self) -> bool:
-        """Hand the requests back to the front end, which still has their inputs."""
+    def _retry_in_halves(self) -> None:
+        """End the tasks by handing them back to the front end, which still has their inputs."""
         tasks = [task for task in self._tasks if not task.ended]
-        if not self._instance.isolate_failures or len(self._tasks) < 2 or not tasks:
-            return False
-        self._context.services.exit_if_device_faulted()
+        if not self._instance.isolate_failures or len(self._tasks) < 2:
+            return
         for task in tasks:
             task.end()
         call_ids, middle = [task.header.call_id for task in tasks], len(tasks) // 2
         for half in (call_ids[middle:], call_ids[:middle]):  # each goes to the queue's head
             if half:
                 self._context.connection.outbox.post(Retry(half))
-        return True

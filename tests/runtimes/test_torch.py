@@ -1,0 +1,308 @@
+"""The pytorch backend on the CPU: each format, Triton's naming rules, and stacked batches."""
+
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from tritonclient.utils import InferenceServerException
+
+from tests.support.clients import floats, infer, infer_later
+from tests.support.models import inp, out, parameter
+from tests.support.programs import require
+
+FLAGS = ["--exit-on-error=false"]
+FOUR_AT_ONCE = (
+    "max_batch_size: 8\n"
+    "dynamic_batching { preferred_batch_size: 4 max_queue_delay_microseconds: 60000000 }\n"
+)
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b):
+        return a - b, a + b
+
+
+class FromDict(torch.nn.Module):
+    def forward(self, inputs: dict[str, torch.Tensor]):
+        return {"sum": inputs["p"] + inputs["q"], "first": inputs["p"]}
+
+
+class Words(torch.nn.Module):
+    def forward(self, words: list[str]):
+        return [word.upper() for word in words]
+
+
+class Scale(torch.nn.Module):
+    def forward(self, x, by: torch.Tensor | None = None):
+        return x * 2 if by is None else x * by
+
+
+class SeesBatch(torch.nn.Module):
+    def forward(self, x):
+        if bool((x < 0).any()):
+            raise ValueError("negative")
+        return x * 2, torch.full([x.size(0), 1], x.size(0))
+
+
+class LosesRows(torch.nn.Module):
+    def forward(self, x):
+        return x[:1]
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(self, x):
+        self.count.add_(x)
+        return self.count
+
+
+class Strided(torch.nn.Module):
+    def forward(self, x):
+        return x.t()
+
+
+class Keyword(torch.nn.Module):
+    def forward(self, x, times, *, shift):
+        return {"scaled": x * times + shift}
+
+
+class Bomb:
+    def __reduce__(self):
+        return (print, ("the pickle ran",))
+
+
+LINEAR = """
+import torch
+from layers import SIZE
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(SIZE, 1, bias=False)
+
+    def forward(self, x):
+        return self.layer(x)
+"""
+
+
+def add(repository, name, save, config=None, file="model.pt", grouped=True):
+    folder = repository.path / name / "1"
+    folder.mkdir(parents=True)
+    with warnings.catch_warnings(action="ignore"):
+        save(folder / file)
+    if config is not None:
+        # One worker for all of them, since each would spend seconds importing torch.
+        group = parameter("inferlane.worker_group", "torch") if grouped else ""
+        (folder.parent / "config.pbtxt").write_text(config + group)
+    return folder
+
+
+def script(module):
+    return lambda path: torch.jit.save(torch.jit.script(module), path)
+
+
+def export(module, *args, dynamic=None, **kwargs):
+    def save(path):
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+        with path.open("wb") as file:
+            torch.export.save(program, file)
+
+    return save
+
+
+def build(repository):
+    difference, pair = script(Difference()), (torch.ones(2, 3), torch.ones(2, 3))
+    batch = {0: torch.export.Dim("batch")}
+    exported = export(Difference(), *pair, dynamic=(batch, batch))
+    torch_ = 'platform: "pytorch_libtorch"\n'
+    x_to_y = inp("x") + out("y")
+    sees = FOUR_AT_ONCE + x_to_y + out("rows", "INT64", [1])
+    for name, save, config in [
+        ("by_name", difference, torch_ + inp("b") + inp("a") + out("minus") + out("plus")),
+        ("by_index", difference, inp("q__1") + inp("p__0") + out("plus__1") + out("minus__0")),
+        ("by_order", difference, 'backend: "pytorch"\n' + inp("p") + inp("q") + out("minus")),
+        ("by_dict", script(FromDict()), inp("p") + inp("q") + out("first") + out("sum")),
+        ("words", script(Words()), inp("words", "BYTES") + out("upper", "BYTES")),
+        ("optional", script(Scale()), x_to_y + inp("by", extra="optional: true")),
+        ("half", script(Scale()), inp("x", "BF16") + out("y", "BF16")),
+        ("strided", script(Strided()), inp("x", dims=[-1, -1]) + out("y", dims=[-1, -1])),
+        ("stacked", script(SeesBatch()), sees),
+        ("isolating", script(SeesBatch()), sees + parameter("inferlane.isolate_failures", "true")),
+        ("loses_rows", script(LosesRows()), FOUR_AT_ONCE + x_to_y),
+        ("counter", script(Counter()), x_to_y + "instance_group { count: 2 kind: KIND_CPU }\n"),
+        ("batched_export", exported, FOUR_AT_ONCE),
+        ("keyword", export(Keyword(), torch.ones(2), 3, shift=torch.ones(2)), ""),
+        ("no_config", difference, ""),
+        ("too_few", difference, inp("a") + out("y")),
+        ("past_the_end", difference, inp("p__0") + inp("q__2") + out("y")),
+        ("half_named", difference, inp("b") + inp("other") + out("y")),
+        ("wrong_type", exported, inp("a", "INT32", [-1, 3]) + inp("b", dims=[-1, 3])),
+        ("fixed_batch", export(Difference(), *pair), "max_batch_size: 4\n"),
+        ("state_dict", lambda path: torch.save({"w": torch.ones(1)}, path), x_to_y),
+        ("pointer", lambda path: path.write_text("version https://git-lfs.github.com/"), x_to_y),
+        ("garbage", lambda path: path.write_text("hello"), x_to_y),
+        ("ragged", difference, "max_batch_size: 2\n" + inp("a", extra="allow_ragged_batch: true")),
+    ]:
+        add(repository, name, save, config)
+    add(repository, "bare_export", exported, file="model.pt2")
+    for name, weights in [("eager", {"layer.weight": torch.ones(1, 2)}), ("pickled", Bomb())]:
+        folder = add(repository, name, lambda path, w=weights: torch.save(w, path), x_to_y)
+        (folder / "model.py").write_text(LINEAR)
+        (folder / "layers.py").write_text("SIZE = 2")
+
+
+def answers(client, model, **arrays):
+    return {name: array.tolist() for name, array in infer(client, model, arrays).items()}
+
+
+def test_inputs_match_by_argument_name_by_index_or_by_order(client):
+    five, two = floats(5), floats(2)
+    assert answers(client, "by_name", a=five, b=two) == {"minus": [3], "plus": [7]}
+    assert answers(client, "by_index", p__0=five, q__1=two) == {"minus__0": [3], "plus__1": [7]}
+    assert answers(client, "by_order", q=two, p=five) == {"minus": [3]}
+
+
+def test_dicts_go_in_and_come_out_by_key(client):
+    assert answers(client, "by_dict", p=floats(5), q=floats(2)) == {"first": [5], "sum": [7]}
+
+
+def test_a_requested_output_keeps_its_position(client):
+    answer = infer(client, "by_name", {"a": floats(5), "b": floats(2)}, outputs=["plus"])
+    assert {name: array.tolist() for name, array in answer.items()} == {"plus": [7]}
+
+
+def test_strings_are_lists(client):
+    words = np.array(["añ", "b"], object)
+    assert answers(client, "words", words=words) == {"upper": ["AÑ".encode(), b"B"]}
+
+
+def test_an_optional_input_falls_back_to_its_default(client):
+    assert answers(client, "optional", x=floats(3)) == {"y": [6]}
+    assert answers(client, "optional", x=floats(3), by=floats(5)) == {"y": [15]}
+
+
+def test_bfloat16_empty_and_strided_tensors_cross(client):
+    assert answers(client, "half", x=np.array([1.5], ml_dtypes.bfloat16)) == {"y": [3]}
+    assert answers(client, "optional", x=floats()) == {"y": []}
+    assert answers(client, "strided", x=floats([1, 2], [3, 4])) == {"y": [[1, 3], [2, 4]]}
+
+
+def send_together(client, model, inputs):
+    return [infer_later(client, model, {"x": x}) for x in inputs]
+
+
+def test_a_batch_is_stacked_and_split_by_each_requests_rows(client):
+    inputs = [floats([1]), floats([2], [3]), floats([4])]
+    for x, future in zip(inputs, send_together(client, "stacked", inputs), strict=True):
+        answer = future.result(60)
+        assert answer["y"].tolist() == (x * 2).tolist()
+        assert answer["rows"].tolist() == [[4]] * len(x)
+
+
+def test_requests_for_different_outputs_share_a_batch(client):
+    first = infer_later(client, "stacked", {"x": floats([1], [2])}, outputs=["y"])
+    second = infer_later(client, "stacked", {"x": floats([3], [4])}, outputs=["rows"])
+    assert list(first.result(60)) == ["y"]
+    assert {k: v.tolist() for k, v in second.result(60).items()} == {"rows": [[4], [4]]}
+
+
+def test_a_failure_takes_its_batch_with_it_unless_isolated(client):
+    inputs = [floats([1]), floats([2]), floats([-1]), floats([4])]
+    assert all("negative" in str(f.exception(60)) for f in send_together(client, "stacked", inputs))
+    futures = send_together(client, "isolating", inputs)
+    assert "negative" in str(futures.pop(2).exception(60))
+    assert [future.result(60)["y"].item() for future in futures] == [2, 4, 8]
+
+
+def test_a_wrong_number_of_rows_is_an_error(client):
+    for future in send_together(client, "loses_rows", [floats([1], [2]), floats([3], [4])]):
+        assert "was given 4 rows but returned output 'y' with the shape [1,1]" in str(
+            future.exception(60)
+        )
+
+
+def test_instances_of_a_module_with_state_do_not_share_it(client):
+    assert [answers(client, "counter", x=floats(1))["y"][0] for _ in range(4)] == [1, 1, 2, 2]
+
+
+def test_an_exported_program_needs_no_config(client):
+    metadata = client.get_model_metadata("bare_export")
+    assert metadata.platform == "pytorch_libtorch"
+    assert [(t.name, t.datatype, t.shape[:]) for t in (*metadata.inputs, *metadata.outputs)] == [
+        (name, "FP32", [-1, 3]) for name in ("a", "b", "OUTPUT__0", "OUTPUT__1")
+    ]
+    for count in (1, 5):
+        ones = np.ones((count, 3), np.float32)
+        assert answers(client, "bare_export", a=ones * 5, b=ones)["OUTPUT__0"] == [[4] * 3] * count
+
+
+def test_a_config_may_ask_only_for_batching(client):
+    assert client.get_model_config("batched_export").config.input[0].dims == [3]
+    ones = np.ones((2, 3), np.float32)
+    futures = [infer_later(client, "batched_export", {"a": ones * n, "b": ones}) for n in (2, 3)]
+    assert [future.result(60)["OUTPUT__1"][0, 0] for future in futures] == [3, 4]
+
+
+def test_an_export_keeps_its_keywords_constants_and_result_keys(client):
+    assert answers(client, "keyword", x=floats(1, 2), shift=floats(1, 1)) == {"scaled": [4, 7]}
+
+
+def test_a_class_beside_a_state_dict_is_served(client):
+    assert answers(client, "eager", x=floats(3, 4)) == {"y": [7]}
+
+
+def test_weights_are_loaded_without_running_a_pickle(server, client):
+    assert "holds more than weights" in reason_of(client, "pickled")
+    assert "the pickle ran" not in server.log
+
+
+def reason_of(client, model):
+    return next(m.reason for m in client.get_model_repository_index().models if m.name == model)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        ("no_config", "config.pbtxt must list them"),
+        ("too_few", "takes the arguments ['b'], which the config lacks"),
+        ("past_the_end", "input 'q__2' stands for the model's input number 2"),
+        ("half_named", "input 'b' would be matched by its position to 'a'"),
+        ("wrong_type", "input 'a' is TYPE_INT32 in the config, but TYPE_FP32 in the model"),
+        ("fixed_batch", "has the shape [2,3] in the model, so it cannot be batched"),
+        ("state_dict", "was written by torch.save"),
+        ("pointer", "is a Git LFS pointer"),
+        ("garbage", "is not TorchScript, a torch.export file or an AOTInductor package"),
+        ("ragged", "config.pbtxt:2: input.allow_ragged_batch is not supported by the pytorch"),
+    ],
+)
+def test_a_model_that_cannot_work_says_why_at_load(client, model, reason):
+    assert reason in reason_of(client, model)
+    with pytest.raises(InferenceServerException, match="failed to load"):
+        infer(client, model, {})
+
+
+@pytest.mark.external
+@pytest.mark.timeout(900)
+def test_an_aot_inductor_package_is_served(serve, repository):
+    require("g++")
+    batch = {0: torch.export.Dim("batch", max=64)}
+    pair = (torch.ones(2, 3), torch.ones(2, 3))
+    program = torch.export.export(Difference(), pair, dynamic_shapes=(batch, batch))
+
+    def save(path):
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+
+    config = inp("INPUT__1", dims=[3]) + inp("INPUT__0", dims=[3]) + out("OUTPUT__0", dims=[3])
+    config += "instance_group { kind: KIND_CPU }\n"
+    add(repository, "compiled", save, FOUR_AT_ONCE + config, file="model.pt2", grouped=False)
+    client, ones = serve().client(), np.ones((2, 3), np.float32)
+    inputs = [{"INPUT__0": ones * n, "INPUT__1": ones} for n in (5, 9)]
+    futures = [infer_later(client, "compiled", arrays) for arrays in inputs]
+    assert [future.result(60)["OUTPUT__0"].tolist() for future in futures] == [
+        [[n] * 3] * 2 for n in (4, 8)
+    ]
