@@ -16,6 +16,7 @@ CONFIG += out("FLAT", dims=(2,), extra="reshape { shape: [1, 2] }")
 ROW = {"X": np.ones((1, 2), np.float32)}
 
 CONTRADICTIONS = {
+    "ROWS": ("np.tile(X, (2, 1))", "FP32 [2,2]", [[1, 1], [1, 1]]),
     "TYPE": ("np.int8(X)", "INT8 [1,2]", [[1, 1]]),
     "SHAPE": ("X[:, :1]", "FP32 [1,1]", [[1]]),
     "RANK": ("X[0]", "FP32 [2]", [1, 1]),

@@ -193,3 +193,24 @@ def test_an_abrupt_end_leaves_no_process(serve, repository, first, last, status)
     assert server.wait() == status
     assert failure(future.result)[0] == "UNAVAILABLE"
     eventually(lambda: all(map(is_gone, processes)))
+
+
+CALLS_IN_FINALIZE = """
+class TritonPythonModel:
+    def finalize(self):
+        wait_for_file("go")
+        x = [pb_utils.Tensor("X", np.ones(1, np.float32))]
+        call = pb_utils.InferenceRequest(model_name="gate", inputs=x, requested_output_names=[])
+        print(f"refused: {call.exec().has_error()}")
+"""
+
+
+def test_a_call_to_a_model_that_has_finalized_fails_rather_than_hangs(serve, repository):
+    repository.add("gate", GATE, GATE_CONFIG)
+    repository.add("caller", CALLS_IN_FINALIZE)
+    server = serve(NO_HURRY)
+    begin_stopping(server)
+    wait_for_line(server, "gate finalized.")
+    repository.touch("caller", "go")
+    assert server.wait() == 0
+    assert "refused: True" in server.log

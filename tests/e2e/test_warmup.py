@@ -27,8 +27,8 @@ class TritonPythonModel:
 CALLING = """
 class TritonPythonModel:
     def execute(self, requests):
-        inputs = requests[0].inputs()
-        call = pb_utils.InferenceRequest(model_name=CALLEE, inputs=inputs, requested_output_names=[])
+        x = requests[0].inputs()
+        call = pb_utils.InferenceRequest(model_name=CALLEE, inputs=x, requested_output_names=[])
         return [call.exec()]
 """
 STREAMING = """

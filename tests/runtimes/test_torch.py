@@ -31,7 +31,7 @@ class FromDict(torch.nn.Module):
 
 class Words(torch.nn.Module):
     def forward(self, words: list[str]):
-        return [word.upper() for word in words]
+        return [word + "!" for word in words]
 
 
 class Scale(torch.nn.Module):
@@ -127,7 +127,7 @@ def build(repository):
         ("by_index", difference, inp("q__1") + inp("p__0") + out("plus__1") + out("minus__0")),
         ("by_order", difference, 'backend: "pytorch"\n' + inp("p") + inp("q") + out("minus")),
         ("by_dict", script(FromDict()), inp("p") + inp("q") + out("first") + out("sum")),
-        ("words", script(Words()), inp("words", "BYTES") + out("upper", "BYTES")),
+        ("words", script(Words()), inp("words", "BYTES") + out("loud", "BYTES")),
         ("optional", script(Scale()), x_to_y + inp("by", extra="optional: true")),
         ("half", script(Scale()), inp("x", "BF16") + out("y", "BF16")),
         ("strided", script(Strided()), inp("x", dims=[-1, -1]) + out("y", dims=[-1, -1])),
@@ -178,7 +178,7 @@ def test_a_requested_output_keeps_its_position(client):
 
 def test_strings_are_lists(client):
     words = np.array(["añ", "b"], object)
-    assert answers(client, "words", words=words) == {"upper": ["AÑ".encode(), b"B"]}
+    assert answers(client, "words", words=words) == {"loud": ["añ!".encode(), b"b!"]}
 
 
 def test_an_optional_input_falls_back_to_its_default(client):

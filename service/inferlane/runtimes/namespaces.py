@@ -34,6 +34,7 @@ class Namespace:
         self._file = file
         self._folder = os.path.realpath(file.parent.parent) + os.sep
         self._search = [str(file.parent), str(file.parent.parent)]
+        self.loader: int | None = None  # the thread that is inside `loading`
         self._owned: set[str] = set()
         self._foreign: set[str] = set()
         spec = ModuleSpec(self.package, None, is_package=True)
@@ -63,9 +64,11 @@ class Namespace:
         with _loading:
             finder = _AliasFinder(self)
             sys.meta_path.insert(0, finder)
+            self.loader = threading.get_ident()
             try:
                 yield
             finally:
+                self.loader = None
                 sys.meta_path.remove(finder)
                 for name in finder.aliases:
                     sys.modules.pop(name, None)
@@ -112,6 +115,14 @@ class Namespace:
     ) -> ModuleType:
         if level or not self.owns(name):
             return builtins.__import__(name, globals, locals, fromlist, level)
+        if fromlist == []:  # C code, such as pickle, which then looks for the name in sys.modules
+            if self.loader != threading.get_ident():
+                raise ModuleNotFoundError(
+                    f"in a worker group, '{name}' can be found by name only while the model "
+                    "loads; unpickle in `initialize`",
+                    name=name,
+                )
+            return builtins.__import__(name)
         module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.package}.{name.partition('.')[0]}"]
 
@@ -161,13 +172,12 @@ class _PrivateFinder:
 class _AliasFinder:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
-        self._thread = threading.get_ident()
         self.aliases: list[str] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if threading.get_ident() != self._thread or not self._namespace.owns(name):
+        if threading.get_ident() != self._namespace.loader or not self._namespace.owns(name):
             return None
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 

@@ -35,6 +35,8 @@ class Ensemble:
         self._graph = check_graph(spec, [member.spec for member in members])
         self.spec = replace(spec, decoupled=spec.decoupled or self._graph.decoupled)
         self.homes: frozenset[Hashable] = frozenset.intersection(*(m.homes for m in members))
+        if not spec.inputs.keys().isdisjoint(spec.outputs):
+            self.homes = frozenset()  # it could hand back a tensor that its caller cannot read
         self._members = members
         self._leaves: list[frozenset[Servable]] = [
             frozenset().union(*m._leaves) if isinstance(m, Ensemble) else frozenset([m])

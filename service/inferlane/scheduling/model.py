@@ -90,14 +90,13 @@ class ScheduledModel:
 
     def on_response(self, job: Job, response: Response) -> None:
         deliver = job.deliver
+        rows = None if self.spec.decoupled or not job.request.inputs else job.rows
         if response.final:
             self._end(job)
         if deliver is None:
             return
-        if response.outputs:
-            rows = None if self.spec.decoupled or not job.request.inputs else job.rows
-            if error := self._outputs.check(response.outputs, rows):
-                response = Response(error=error, final=response.final)
+        if response.outputs and (error := self._outputs.check(response.outputs, rows)):
+            response = Response(error=error, final=response.final)
         deliver(response)
 
     def withdraw(self, job: Job) -> None:

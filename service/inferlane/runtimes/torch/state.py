@@ -90,10 +90,20 @@ def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]
         elif kind in ("prim::SetAttr", "prim::CallMethod", "prim::CallFunction", "prim::fork"):
             yield _Operation(inputs, inputs, outputs)
         else:  # attributes, containers and control flow
-            for inner in node.blocks():
+            for inner in _live_blocks(node):
                 yield from _script_operations(inner, state)
                 inputs, outputs = inputs + ids(inner.outputs()), outputs + ids(inner.inputs())
             yield _Operation([], inputs, outputs)
+
+
+def _live_blocks(node: Any) -> list[Any]:
+    """A served module never trains, so what batch norm does `if self.training` does not count."""
+    blocks = list(node.blocks())
+    if node.kind() == "prim::If":
+        condition = node.input().node()
+        if condition.kind() == "prim::GetAttr" and condition.s("name") == "training":
+            return blocks[1:]
+    return blocks
 
 
 def _export_operation(node: torch.fx.Node) -> _Operation:
