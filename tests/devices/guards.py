@@ -12,6 +12,7 @@ SOURCE = Path(inferlane.__file__).parent
 _FILES = [
     *(path for path in sorted(SOURCE.glob("devices/*.py")) if path.name != "cuda.py"),
     *sorted(SOURCE.glob("runtimes/tensors/*.py")),
+    SOURCE / "runtimes/onnx/module.py",
 ]
 _GUARDS = ("wait", "synchronize", "hold")
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from tests.support.clients import infer
@@ -58,6 +59,15 @@ class Rig:
         self._kernels.save_module(folder / "model.pt", amount, in_place)
         config = 'backend: "pytorch"\n' + BATCHED + (instances or on_gpu()) + config
         (folder.parent / "config.pbtxt").write_text(config)
+
+    def add_onnx(self, name):
+        """Y = X + 5."""
+        graph = "add (float[n, m] X) => (float[n, m] Y) <float five = {5}> { Y = Add(X, five) }"
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> {graph}')
+        folder = self.repository.path / name / "1"
+        folder.mkdir(parents=True)
+        onnx.save(model, folder / "model.onnx")
+        (folder.parent / "config.pbtxt").write_text(BATCHED + "dynamic_batching {}" + on_gpu(2))
 
     def add_python(self, name, code, config):
         """Its code can use `kernels`, and `on_device(request)` for its input X."""

@@ -61,10 +61,14 @@ EXPECTED = {
     "through_bls": {"Y": 111},
     "ending_in_python": {"Y": 1001},
     "nested": {"Y": 112},
+    "through_onnx": {"Y": 106},
 }
 
 
-def build(rig):
+def build(rig, onnx):
+    if onnx:
+        rig.add_onnx("onnx")
+        rig.add_chain("through_onnx", "one", "onnx", "hundred")
     batching = "dynamic_batching {}\n"
     rig.add_module("one", 1, config=batching, instances=on_gpu(2))
     rig.add_module("ten_in_place", 10, in_place=True)

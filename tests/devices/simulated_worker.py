@@ -8,13 +8,13 @@ from inferlane.devices.staging import Staging
 from inferlane.runtimes.registry import open_runtime
 from inferlane.runtimes.tensors.runtime import TensorRuntime
 from inferlane.worker.main import main
-from tests.devices import guards, kernels_simulated, simulated
+from tests.devices import guards, kernels_simulated, simulated, simulated_onnx
 
 
 def open_simulated(instance, services):
-    if instance.backend == "python":
-        return open_runtime(instance, services)
-    return TensorRuntime(instance, services, kernels_simulated.Module)
+    if instance.backend == "pytorch":
+        return TensorRuntime(instance, services, kernels_simulated.Module)
+    return open_runtime(instance, services)
 
 
 def poison_and_give_back(staging, buffer, give_back=Staging.give_back):
@@ -24,6 +24,7 @@ def poison_and_give_back(staging, buffer, give_back=Staging.give_back):
 
 if __name__ == "__main__":
     settings = json.loads(os.environ["SIMULATION"])
+    simulated_onnx.install()
     Staging.give_back = poison_and_give_back
     if guard := settings.get("without"):
         methods = (

@@ -11,7 +11,7 @@ ROUNDS = 5
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     rig = Rig("simulated", tmp_path_factory.mktemp("models"))
-    scenarios.build(rig)
+    scenarios.build(rig, onnx=True)
     return rig
 
 

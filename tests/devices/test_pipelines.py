@@ -33,7 +33,7 @@ class TritonPythonModel:
 @pytest.fixture(scope="module", params=KINDS)
 def server(request, tmp_path_factory):
     rig = Rig(request.param, tmp_path_factory.mktemp("models"))
-    scenarios.build(rig)
+    scenarios.build(rig, onnx=False)  # which needs a build of its own on CUDA
     rig.add_python("addresses", _ADDRESSES, BATCHED + ON_DEVICE + out("AT", "UINT64", [2]))
     rig.add_python("held", _HELD, BATCHED + ON_DEVICE)
     rig.add_chain("to_held", "one", "held")
@@ -53,7 +53,7 @@ def assert_nothing_is_left(client):
     eventually(lambda: report(client)["allocated"] == 0, "device memory to be freed")
 
 
-@pytest.mark.parametrize("model", scenarios.EXPECTED)
+@pytest.mark.parametrize("model", [m for m in scenarios.EXPECTED if m != "through_onnx"])
 def test_answers_are_right_and_every_tensor_is_freed(client, model):
     for _ in range(3):
         assert scenarios.wrong_answers(client, model) == []
