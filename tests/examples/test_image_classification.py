@@ -17,7 +17,7 @@ from tests.support.clients import infer_later
 from tests.support.server import Server
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "image_classification"
-EXPORT = runpy.run_path(EXAMPLE / "export.py")
+EXPORT = runpy.run_path(EXAMPLE / "export.py", run_name="export")  # TorchScript saves the name
 decode = runpy.run_path(EXAMPLE / "decode" / "1" / "model.py")["decode"]
 
 formats = pytest.mark.parametrize("file_format", ["torchscript", "pt2"])

@@ -61,6 +61,12 @@ class WritesInBranch(Base):
         return x + 1
 
 
+class BranchesOnAttribute(Base):
+    def forward(self, x):
+        y = x.add_(self.calls) if self.calls > 0 else x + 1
+        return y.relu_()
+
+
 def scripted(module):
     return state.of_script(torch.jit.script(module))
 
@@ -84,6 +90,7 @@ def use_of(analyse, kind):
     [
         (Stateless, (False, False)),
         (WritesInput, (False, False)),
+        (BranchesOnAttribute, (False, False)),
         (WritesBuffer, (True, True)),
         (WritesView, (True, True)),
         (ReturnsBuffer, (False, True)),

@@ -101,10 +101,13 @@ def _exported(file: Path, device: torch.device | None) -> Program:
 
 
 def _aot_inductor(file: Path, device: torch.device | None) -> Program:
-    from torch._inductor import aoti_load_package
+    from torch.export.pt2_archive._package import AOTICompiledModel
 
+    # Not `aoti_load_package`: to name this CPU it compiles test programs, for a minute or more.
     index = device.index if device and device.type == "cuda" else -1
-    compiled: Any = aoti_load_package(str(file), device_index=index)
+    compiled: Any = AOTICompiledModel(
+        torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, index)
+    )
     built_for = compiled.get_metadata().get("AOTI_DEVICE_KEY")
     if device is not None and built_for not in (None, device.type):
         kind = "KIND_GPU" if built_for == "cuda" else "KIND_CPU"

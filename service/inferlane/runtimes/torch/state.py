@@ -17,6 +17,9 @@ class StateUse(NamedTuple):
 
 UNKNOWN = StateUse(writes=True, exposes=True)
 
+# Such a value is no memory of the module's, even if it was read from the module.
+_IMMUTABLE = ("BoolType", "IntType", "FloatType", "NumberType", "StringType", "NoneType")
+
 
 class _Operation(NamedTuple):
     written: list[Hashable]
@@ -76,8 +79,11 @@ def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]
     def ids(values: Iterable[Any]) -> list[Hashable]:
         return [value.unique() for value in values]
 
+    def holders(values: Iterable[Any]) -> list[Hashable]:
+        return ids(value for value in values if value.type().kind() not in _IMMUTABLE)
+
     for node in block.nodes():
-        kind, inputs, outputs = node.kind(), ids(node.inputs()), ids(node.outputs())
+        kind, inputs, outputs = node.kind(), ids(node.inputs()), holders(node.outputs())
         if kind == "prim::Constant":
             if isinstance(node.output().type(), torch.TensorType):
                 state.update(outputs)
@@ -92,7 +98,7 @@ def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]
         else:  # attributes, containers and control flow
             for inner in _live_blocks(node):
                 yield from _script_operations(inner, state)
-                inputs, outputs = inputs + ids(inner.outputs()), outputs + ids(inner.inputs())
+                inputs, outputs = inputs + ids(inner.outputs()), outputs + holders(inner.inputs())
             yield _Operation([], inputs, outputs)
 
 
