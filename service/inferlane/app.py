@@ -5,26 +5,30 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 
+from inferlane.api.log_settings import LogSettings
+from inferlane.api.service import Service
+from inferlane.api.shared_memory import Regions
 from inferlane.core.allocator import keep_large_blocks
 from inferlane.core.errors import StartupError
 from inferlane.grpc_api.server import GrpcServer
 from inferlane.http_api.server import HttpServer
+from inferlane.metrics.server import MetricsServer
 from inferlane.pool.gpus import count_gpus
 from inferlane.pool.process import Launcher
 from inferlane.repository.defaults import Hardware
-from inferlane.repository.discovery import find_models
-from inferlane.repository.loader import LoadOptions
-from inferlane.repository.repository import Repository
+from inferlane.repository.repository import Control, Repository
+from inferlane.repository.source import LoadOptions
+from inferlane.scheduling.cache import DEFAULT_CACHE_BYTES
 
 _log = logging.getLogger("inferlane")
 
@@ -39,15 +43,22 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    repositories: tuple[Path, ...]
+    control: Control
     grpc: Address | None
     http: Address | None
-    model_name: str | None = None
+    metrics: Address | None = None
+    metrics_required: bool = False  # so that a second server needs only the ports that it uses
+    logs: LogSettings = field(default_factory=LogSettings)
     exit_on_error: bool = True
-    strict_readiness: bool = True
     strict_outputs: bool = False
     auto_complete: bool = True
     cpu_fallback: bool = False
+    config_name: str = ""
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    allow_client_shm: bool = False
+    cpu_metrics: bool = True
+    grpc_forward: re.Pattern[str] | None = None
+    http_forward: re.Pattern[str] | None = None
     exit_timeout: float = 30.0
     stream_stall_timeout: float = 60.0
     launcher: Launcher = field(default_factory=Launcher)
@@ -59,15 +70,19 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        hardware = Hardware(settings.count_gpus(), settings.cpu_fallback)
-        self.repository = Repository(
-            find_models(settings.repositories, settings.model_name),
-            settings.launcher,
-            LoadOptions(
-                hardware, settings.strict_outputs, settings.auto_complete, bool(settings.model_name)
-            ),
-            strict_readiness=settings.strict_readiness,
+        options = LoadOptions(
+            Hardware(settings.count_gpus(), settings.cpu_fallback),
+            settings.strict_outputs,
+            settings.auto_complete,
+            bool(settings.control.lone_name),
+            settings.config_name,
+            settings.cache_bytes,
         )
+        self.repository = Repository(settings.control, settings.launcher, options)
+        settings.logs.watch(self.repository.pool.facilities.verbose.set)
+        self._service = Service(self.repository, Regions(settings.allow_client_shm), settings.logs)
+        self._drains: list[Callable[[float], Awaitable[None]]] = []
+        self.metrics: Address | None = None
         self.grpc: Address | None = None
         self.http: Address | None = None
         self._exits = contextlib.AsyncExitStack()
@@ -77,19 +92,27 @@ class Server:
         # Before the models load, so that a port in use is found at once and probes are answered.
         settings = self._settings
         async with contextlib.AsyncExitStack() as exits:
+            stall = settings.stream_stall_timeout
             if settings.http:
-                http = HttpServer(self.repository)
+                http = HttpServer(self._service, settings.http_forward, stall)
                 exits.push_async_callback(http.stop)
-                self.http = settings.http._replace(port=await http.start(*settings.http))
-                _log.info("listening for HTTP on %s", self.http)
+                self.http = await _listen("HTTP", http.start, settings.http)
+                self._drains.append(http.drain)
+            if settings.metrics:
+                metrics = MetricsServer(self.repository, cpu_metrics=settings.cpu_metrics)
+                exits.push_async_callback(metrics.stop)
+                try:
+                    self.metrics = await _listen("metrics", metrics.start, settings.metrics)
+                except StartupError as error:
+                    if settings.metrics_required:
+                        raise
+                    _log.warning("serving without metrics: %s", error)
             exits.push_async_callback(lambda: self.repository.close(max(self._time_left(), 0.5)))
             if settings.grpc:
-                grpc = GrpcServer(self.repository, settings.stream_stall_timeout)
-                self.grpc = settings.grpc._replace(port=await grpc.start(*settings.grpc))
-                # The last of the time is kept for `finalize`.
-                reserve = min(settings.exit_timeout / 4, 2.0)
-                exits.push_async_callback(lambda: grpc.stop(max(self._time_left() - reserve, 0)))
-                _log.info("listening for gRPC on %s", self.grpc)
+                grpc = GrpcServer(self._service, settings.grpc_forward, stall)
+                self.grpc = await _listen("gRPC", grpc.start, settings.grpc)
+                self._drains.append(grpc.stop)
+            exits.push_async_callback(self._drain)
             self._exits = exits.pop_all()
         return self
 
@@ -99,15 +122,29 @@ class Server:
         await self._exits.aclose()
 
     async def load(self) -> None:
-        failed = await self.repository.load_all()
+        failed = await self.repository.load_initial()
         if failed and self._settings.exit_on_error:
             raise StartupError(
                 f"failed to load {', '.join(failed)}; the log above says why. "
                 "With --exit-on-error=false the other models are served"
             )
 
+    async def _drain(self) -> None:
+        reserve = min(self._settings.exit_timeout / 4, 2.0)  # for `finalize`
+        await asyncio.gather(
+            *(drain(max(self._time_left() - reserve, 0)) for drain in self._drains)
+        )
+
     def _time_left(self) -> float:
         return self._deadline - time.monotonic()
+
+
+async def _listen(
+    kind: str, start: Callable[[str, int], Awaitable[int]], address: Address
+) -> Address:
+    address = address._replace(port=await start(*address))
+    _log.info("listening for %s on %s", kind, address)
+    return address
 
 
 def run(settings: Settings, on_ready: Callable[[Server], Awaitable[None]]) -> None:

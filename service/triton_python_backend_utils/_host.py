@@ -1,10 +1,13 @@
 """What this package needs from the server that runs the model, if one does."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from inferlane.core.arrays import DeviceArray
+from inferlane.core.errors import InferenceError
+from inferlane.core.model_metrics import FamilyHandle, Kind
 from triton_python_backend_utils._errors import TritonModelException
 
 if TYPE_CHECKING:
@@ -25,6 +28,17 @@ class Answers(Protocol):
     def cancel(self) -> None: ...
 
 
+class Sender(Protocol):
+    """`InferenceResponseSender`, with what only this package calls."""
+
+    def send(self, response: "InferenceResponse | None" = None, flags: int = 0) -> None: ...
+
+    def is_cancelled(self) -> bool: ...
+
+    def _ask_again(self, again: bool) -> bool:
+        """Whether the model may reschedule its requests."""
+
+
 class Host(Protocol):
     @property
     def model_dir(self) -> str: ...
@@ -34,6 +48,12 @@ class Host(Protocol):
     def call(self, request: "InferenceRequest", streaming: bool) -> Answers: ...
 
     def is_model_ready(self, name: str, version: str) -> bool: ...
+
+    def load_model(self, name: str, config: str, files: Mapping[str, bytes]) -> None: ...
+
+    def unload_model(self, name: str, dependents: bool) -> None: ...
+
+    def declare_family(self, name: str, description: str, kind: Kind) -> FamilyHandle: ...
 
     def import_device_tensor(self, source: Any) -> DeviceArray:
         """Take a CUDA tensor, as an object with `__dlpack__` or an already adopted capsule."""
@@ -56,3 +76,11 @@ def require(feature: str) -> Host:
     if (host := find()) is None:
         raise TritonModelException(f"{feature} works only in a model that a server has loaded")
     return host
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except InferenceError as error:
+        raise TritonModelException(error.message) from None

@@ -1,39 +1,25 @@
-"""A model's own metrics, with Triton's rules. Values live in the model's process."""
+"""A model's own metrics, with Triton's rules. With no server, values stay in this process."""
 
-import bisect
 import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
 
+from inferlane.core.model_metrics import (
+    LABEL_NAME,
+    Families,
+    FamilyHandle,
+    Kind,
+    Labels,
+    check_kind,
+)
+from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException, as_text
 
-
-class _Kind(IntEnum):
-    COUNTER = 0
-    GAUGE = 1
-    HISTOGRAM = 2
-
-
-@dataclass
-class _Series:
-    bounds: tuple[float, ...]
-    counts: list[int]
-    total: float = 0.0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
-@dataclass
-class _Family:
-    description: str
-    kind: _Kind
-    series: dict[frozenset[tuple[str, str]], _Series] = field(default_factory=dict)
-
-
-# A family lasts as long as some `MetricFamily` object names it.
-_families: weakref.WeakValueDictionary[str, _Family] = weakref.WeakValueDictionary()
+_without_server = Families()
+# A handle lasts as long as some `MetricFamily` object of this process names it.
+_handles: weakref.WeakValueDictionary[str, FamilyHandle] = weakref.WeakValueDictionary()
+_declaring = threading.Lock()
 
 
 def _double(value: float) -> float:
@@ -46,35 +32,27 @@ def _double(value: float) -> float:
 class Metric:
     """One labelled series. Made by `MetricFamily.Metric`."""
 
-    def __init__(self, family: _Family, series: _Series) -> None:
+    def __init__(self, family: FamilyHandle, labels: Labels) -> None:
         self._family = weakref.ref(family)
-        self._series = series
+        self._labels = labels
 
     def increment(self, value: float) -> None:
-        kind = self._require("increment", _Kind.COUNTER, _Kind.GAUGE)
+        family = self._family_for("increment", Kind.COUNTER, Kind.GAUGE)
         value = _double(value)
-        if kind is _Kind.COUNTER and value < 0:
+        if family.kind is Kind.COUNTER and value < 0:
             raise TritonModelException(f"a COUNTER cannot be incremented by {value}")
-        with self._series.lock:
-            self._series.total += value
+        family.update(self._labels, value, False)
 
     def set(self, value: float) -> None:
-        self._require("set", _Kind.GAUGE)
-        with self._series.lock:
-            self._series.total = _double(value)
+        self._family_for("set", Kind.GAUGE).update(self._labels, _double(value), True)
 
     def observe(self, value: float) -> None:
-        self._require("observe", _Kind.HISTOGRAM)
-        series, value = self._series, _double(value)
-        with series.lock:
-            series.total += value
-            series.counts[bisect.bisect_left(series.bounds, value)] += 1
+        self._family_for("observe", Kind.HISTOGRAM).update(self._labels, _double(value), False)
 
     def value(self) -> float:
-        self._require("value", _Kind.COUNTER, _Kind.GAUGE)
-        return self._series.total
+        return self._family_for("value", Kind.COUNTER, Kind.GAUGE).read(self._labels)
 
-    def _require(self, operation: str, *kinds: _Kind) -> _Kind:
+    def _family_for(self, operation: str, *kinds: Kind) -> FamilyHandle:
         family = self._family()
         if family is None:
             raise TritonModelException(
@@ -82,24 +60,23 @@ class Metric:
             )
         if family.kind not in kinds:
             raise TritonModelException(f"a {family.kind.name} does not support {operation}()")
-        return family.kind
+        return family
 
 
 class MetricFamily:
-    MetricKind = _Kind
-    COUNTER = _Kind.COUNTER
-    GAUGE = _Kind.GAUGE
-    HISTOGRAM = _Kind.HISTOGRAM
+    MetricKind = Kind
+    COUNTER = Kind.COUNTER
+    GAUGE = Kind.GAUGE
+    HISTOGRAM = Kind.HISTOGRAM
 
-    def __init__(self, name: str, description: str, kind: _Kind) -> None:
-        if not isinstance(kind, _Kind):
+    def __init__(self, name: str, description: str, kind: Kind) -> None:
+        if not isinstance(kind, Kind):
             raise TypeError(f"kind must be a constant such as MetricFamily.COUNTER, got {kind!r}")
-        fresh = _Family(as_text("description", description), kind)
-        self._family = _families.setdefault(as_text("name", name), fresh)
-        if self._family.kind is not kind:
-            raise TritonModelException(
-                f"metric family {name!r} already exists as a {self._family.kind.name}"
-            )
+        name, description = as_text("name", name), as_text("description", description)
+        declare = host.declare_family if (host := _host.find()) else _without_server.declare
+        with _declaring, _host.refusals():
+            self._family = _handles[name] = _handles.get(name) or declare(name, description, kind)
+            check_kind(name, self._family, kind)
 
     def Metric(
         self, labels: dict[str, str] | None = None, buckets: Sequence[float] | None = None
@@ -109,12 +86,16 @@ class MetricFamily:
             isinstance(text, str) for pair in labels.items() for text in pair
         ):
             raise TritonModelException(f"labels must be a dict of str to str, got {labels!r}")
-        if (buckets is None) == (self._family.kind is _Kind.HISTOGRAM):
+        for key in labels:
+            if not LABEL_NAME.fullmatch(key) or (key == "le" and buckets is not None):
+                raise TritonModelException(f"Prometheus does not allow the label {key!r} here")
+        if (buckets is None) == (self._family.kind is Kind.HISTOGRAM):
             raise TritonModelException("a HISTOGRAM needs buckets, and no other kind takes them")
         bounds = () if buckets is None else tuple(map(_double, buckets))
         if any(low >= high for low, high in itertools.pairwise(bounds)):
             raise TritonModelException(f"buckets must be strictly ascending, got {list(bounds)}")
-        fresh = _Series(bounds, [0] * (len(bounds) + 1))
-        return Metric(
-            self._family, self._family.series.setdefault(frozenset(labels.items()), fresh)
+        pairs = tuple(
+            sorted((as_text("labels", k), as_text("labels", v)) for k, v in labels.items())
         )
+        self._family.open(pairs, bounds)
+        return Metric(self._family, pairs)

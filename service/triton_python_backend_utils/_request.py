@@ -109,7 +109,7 @@ class InferenceRequest:
         self._timeout = _integer("timeout", timeout)
         self._preferred_memory = preferred_memory
         self._parameters = _parameters.checked(parameters)
-        self._sender: InferenceResponseSender | None = None
+        self._sender: _host.Sender | None = None
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -149,10 +149,12 @@ class InferenceRequest:
         return self._sender is not None and self._sender.is_cancelled()
 
     def set_release_flags(self, flags: int) -> None:
-        if _integer("flags", flags) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+        again = _integer("flags", flags) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
+        if not (self._sender and self._sender._ask_again(again)) and again:
             raise TritonModelException(
                 "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the "
-                "model is not configured to handle such a release flag."
+                "model is not configured to handle such a release flag. It needs "
+                "sequence_batching { iterative_sequence: true }"
             )
 
     @overload

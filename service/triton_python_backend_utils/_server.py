@@ -4,9 +4,7 @@ import logging
 from enum import IntEnum
 
 from triton_python_backend_utils import _host
-from triton_python_backend_utils._errors import TritonModelException, as_text
-
-_NO_MODEL_CONTROL = "explicit model load / unload is not allowed if polling is enabled"
+from triton_python_backend_utils._errors import as_text
 
 
 class _LogLevel(IntEnum):
@@ -66,10 +64,22 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    """Refused, as on Triton in model control mode `none`, the only mode there is."""
-    raise TritonModelException(f"cannot load {model_name!r}: {_NO_MODEL_CONTROL}")
+    """Returns once the model is loaded. The server's control mode must be `explicit`.
+
+    `config` is JSON, and the keys of `files` read like "file:1/model.py".
+    """
+    name, config = as_text("model_name", model_name), as_text("config", config)
+    contents = {as_text("a file's name", k): _as_bytes(v) for k, v in (files or {}).items()}
+    with _host.refusals():
+        _host.require("load_model()").load_model(name, config, contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    """Refused, as on Triton in model control mode `none`, the only mode there is."""
-    raise TritonModelException(f"cannot unload {model_name!r}: {_NO_MODEL_CONTROL}")
+    """Returns before the model's `finalize` has run. The control mode must be `explicit`."""
+    name = as_text("model_name", model_name)
+    with _host.refusals():
+        _host.require("unload_model()").unload_model(name, bool(unload_dependents))
+
+
+def _as_bytes(content: bytes | str) -> bytes:
+    return content.encode() if isinstance(content, str) else bytes(memoryview(content))

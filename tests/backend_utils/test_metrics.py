@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,11 @@ def family(request):
     made = []
 
     def make(kind):
-        made.append(MetricFamily(name=request.node.name, description="a test", kind=kind))
+        made.append(
+            MetricFamily(
+                name=re.sub(r"\W", "_", request.node.name), description="a test", kind=kind
+            )
+        )
         return made[-1]
 
     return make
@@ -75,7 +81,7 @@ def test_a_bucket_includes_its_bound(family, buckets, counts):
     histogram = family(HISTOGRAM).Metric(buckets=buckets)
     for value in (0.5, 1, 3):
         histogram.observe(value)
-    assert histogram._series.counts == counts
+    assert histogram._family().series[()].counts == counts
 
 
 @pytest.mark.parametrize("buckets", [None, [2, 1], [1, 1]])

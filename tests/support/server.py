@@ -29,7 +29,14 @@ class Server:
 
     def __init__(self, *flags, command=COMMAND, env=None, cwd=None):
         self.process = subprocess.Popen(
-            [*command, "serve", "--grpc-port=0", "--http-port=0", *map(str, flags)],
+            [
+                *command,
+                "serve",
+                "--grpc-port=0",
+                "--http-port=0",
+                "--metrics-port=0",
+                *map(str, flags),
+            ],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={**os.environ, **(env or {})},
@@ -66,6 +73,10 @@ class Server:
     @property
     def http_address(self):
         return self.wait_for_log(r"listening for HTTP on (\S+)")[1]
+
+    @property
+    def metrics_address(self):
+        return self.wait_for_log(r"listening for metrics on (\S+)")[1]
 
     def client(self):
         self._clients.append(triton.InferenceServerClient(self.address))

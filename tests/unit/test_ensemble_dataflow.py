@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from inferlane.core.errors import Code, InferenceError
 from inferlane.core.request import Request, Response, Tensor
 from inferlane.core.spec import ModelSpec, StepSpec, TensorSpec
+from inferlane.core.statistics import Statistics
 from inferlane.scheduling.ensemble import Ensemble
 
 
@@ -53,6 +54,7 @@ class Member:
     def __init__(self, number, count, inputs, pending):
         fields = {"inputs": specs(inputs), "outputs": specs(["Y"]), "decoupled": bool(count)}
         self.spec = ModelSpec(f"m{number}", "1", "python", **fields)
+        self.leaves = frozenset([self])
         self.number, self.count, self.pending = number, count, pending
 
     def submit(self, request, deliver):
@@ -98,7 +100,7 @@ def assemble(steps, outputs, pending, random, max_inflight):
     wiring, members = zip(*random.sample(pairs, len(pairs)), strict=True)
     fields = {"inputs": specs(["X"]), "outputs": specs(outputs), "steps": wiring}
     spec = ModelSpec("e", "1", "ensemble", max_inflight_steps=max_inflight, **fields)
-    return Ensemble(spec, members, strict_outputs=True)
+    return Ensemble(spec, members, Statistics(), strict_outputs=True)
 
 
 @given(

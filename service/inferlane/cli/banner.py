@@ -8,12 +8,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from inferlane.api.log_settings import plain
 from inferlane.app import Server
-from inferlane.cli.logs import plain
 from inferlane.core.errors import InferenceError
 from inferlane.core.spec import ModelSpec
 from inferlane.grpc_api.server import SERVICE_NAME
-from inferlane.repository.repository import State
+from inferlane.repository.entry import State
 
 
 async def show(server: Server) -> None:
@@ -29,8 +29,8 @@ async def show(server: Server) -> None:
             details = _summary(server.repository.find(name, version).spec)
         except InferenceError:
             details = reason.partition("\n")[0]
-        style = None if state is State.READY else "red"
-        table.add_row(plain(name), version, state, plain(details), style=style)
+        style = "red" if state is State.UNAVAILABLE else None
+        table.add_row(plain(name), version, state or "not loaded", plain(details), style=style)
     console.print(table if statuses else "\nThe repository has no models.\n")
 
     lines = []
@@ -38,6 +38,8 @@ async def show(server: Server) -> None:
         lines.append(f"gRPC  {server.grpc}")
     if server.http:
         lines.append(f"HTTP  http://{server.http}/v2/health/ready")
+    if server.metrics:
+        lines.append(f"Stats http://{server.metrics}/metrics")
     ready = next((status.name for status in statuses if status.state is State.READY), None)
     if server.grpc and ready:
         body = shlex.quote(json.dumps({"name": ready}))
@@ -55,6 +57,8 @@ def _summary(spec: ModelSpec) -> str:
     parts += [f"{count} on {place}" for place, count in places.items()]
     if spec.batching and spec.max_batch_size > 1:
         parts.append(f"batches of up to {spec.max_batch_size}")
+    if spec.sequences:
+        parts.append("sequences")
     if spec.decoupled:
         parts.append("streams")
     return ", ".join(parts)

@@ -12,47 +12,34 @@ _log = logging.getLogger("inferlane")
 
 # Ignoring these costs at most some speed or some telemetry.
 _IGNORED = """
-    allow-cpu-metrics allow-gpu-metrics allow-metrics backend-config backend-directory
-    buffer-manager-thread-count cache-config cache-directory cuda-memory-pool-byte-size
-    cuda-virtual-address-size enable-peer-access grpc-http2-max-ping-strikes
-    grpc-http2-max-pings-without-data grpc-http2-min-recv-ping-interval-without-data
-    grpc-infer-allocation-pool-size grpc-infer-response-compression-level grpc-infer-thread-count
+    allow-gpu-metrics backend-config backend-directory buffer-manager-thread-count cache-directory
+    cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
+    grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
+    grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
+    grpc-infer-response-compression-level grpc-infer-thread-count
     grpc-keepalive-permit-without-calls grpc-keepalive-time grpc-keepalive-timeout
     grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size host-policy
-    http-thread-count id log-error log-file log-format log-info log-warning metrics-address
-    metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
+    http-thread-count id metrics-config metrics-interval-ms min-supported-compute-capability
     model-load-gpu-limit model-load-retry-count model-load-thread-count
-    pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory
-    repository-poll-secs response-cache-byte-size sagemaker-port sagemaker-safe-port-range
-    sagemaker-thread-count trace-config trace-count trace-file trace-level trace-log-frequency
-    trace-rate vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
+    pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory sagemaker-port
+    sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count trace-file
+    trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
+    vertex-ai-thread-count
 """.split()  # noqa: SIM905
-_SWITCHES = (
-    "enable-peer-access",
-    "grpc-keepalive-permit-without-calls",
-    "log-error",
-    "log-info",
-    "log-warning",
-)
+_SWITCHES = ("enable-peer-access", "grpc-keepalive-permit-without-calls")
 
 # Ignoring these would expose the server, or change what it serves. Each maps to the values that
 # ask for nothing.
 _REFUSED: dict[str, tuple[str, ...]] = {
-    "allow-client-shm": OFF,
     "allow-sagemaker": OFF,
     "allow-vertex-ai": OFF,
-    "grpc-header-forward-pattern": (),
     "grpc-restricted-protocol": (),
     "grpc-root-cert": (),
     "grpc-server-cert": (),
     "grpc-server-key": (),
     "grpc-use-ssl": OFF,
     "grpc-use-ssl-mutual": OFF,
-    "http-header-forward-pattern": (),
     "http-restricted-api": (),
-    "load-model": (),
-    "model-config-name": (),
-    "model-control-mode": ("none",),
     "model-namespacing": OFF,
     "reuse-grpc-port": OFF,
     "reuse-http-port": OFF,

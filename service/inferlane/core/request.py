@@ -6,6 +6,7 @@ from typing import Protocol, TypeAlias
 
 from inferlane.core.errors import InferenceError
 from inferlane.core.spec import ModelSpec, Shape
+from inferlane.core.statistics import Backlog, Phases, Statistics
 
 Parameter: TypeAlias = bool | int | float | str
 
@@ -53,11 +54,14 @@ class Request:
     correlation_id: int | str = 0
     flags: int = 0
     timeout_us: int = 0
+    priority: int = 0  # 1 is the highest; 0 is the model's default
     # The lane that can do nothing else until this request is answered.
     waiter: Hashable | None = None
     # The worker that must run it, and the outputs that may stay there for the next consumer.
     home: Hashable | None = None
     keep: tuple[str, ...] = ()
+    # Where the ensemble that it is a step of sums up its steps' times.
+    spent: Phases | None = None
 
 
 @dataclass(slots=True)
@@ -99,6 +103,13 @@ class Servable(Protocol):
     def homes(self) -> frozenset[Hashable]:
         """The shared workers that could each run a whole request."""
 
+    @property
+    def leaves(self) -> frozenset[Hashable]:
+        """The models that it comes down to."""
+
+    @property
+    def statistics(self) -> Statistics: ...
+
     def submit(self, request: Request, deliver: Deliver) -> Call:
         """Accept the request, or raise InferenceError to refuse it.
 
@@ -109,6 +120,14 @@ class Servable(Protocol):
 
     async def is_ready(self) -> bool: ...
 
+    def backlog(self) -> Backlog: ...
+
+    def succeed(self, predecessor: "Servable") -> None:
+        """Take over from an earlier load of the model, which keeps the sequences that it began."""
+
+    async def drained(self) -> None:
+        """Wait until it has no request, and no sequence that a successor would send it."""
+
 
 class Catalog(Protocol):
     def find(self, name: str, version: str) -> Servable:
@@ -118,3 +137,15 @@ class Catalog(Protocol):
 
     async def wait_until_loaded(self, name: str, waiter: str) -> None:
         """Wait for the model's load to end either way, unless that itself waits for `waiter`."""
+
+    async def load(
+        self,
+        name: str,
+        config: str = "",
+        files: Mapping[str, bytes] | None = None,
+        *,
+        caller: str = "",
+    ) -> None:
+        """Raises InferenceError, like `unload`. `caller` is the model that asks, if one does."""
+
+    async def unload(self, name: str, dependents: bool = False, *, caller: str = "") -> None: ...

@@ -20,6 +20,7 @@ class TensorSpec:
     reshape: Shape | None = None  # what the model sees in place of `dims`
     optional: bool = False
     ragged: bool = False
+    labels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +31,56 @@ class BatchPolicy:
 
 
 @dataclass(frozen=True, slots=True)
-class QueuePolicy:
-    max_bytes: int = DEFAULT_QUEUE_BYTES
+class LevelPolicy:
+    """The rules for the requests of one priority."""
+
     max_waiting: int = 0  # 0 means no limit of the model's own
     timeout_us: int = 0
     allow_timeout_override: bool = False
+    delays: bool = False  # a request that times out goes to the back, and is not refused
+
+
+@dataclass(frozen=True, slots=True)
+class QueuePolicy:
+    max_bytes: int = DEFAULT_QUEUE_BYTES
+    levels: int = 0  # of priority
+    default_level: int = 0
+    default: LevelPolicy = LevelPolicy()
+    by_level: Mapping[int, LevelPolicy] = field(default_factory=dict)
+    preserve_ordering: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ControlSpec:
+    """An input that the server adds, to tell the model about a request's sequence."""
+
+    name: str
+    kind: Literal["START", "END", "READY", "CORRID"]
+    datatype: str
+    false_true: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StateSpec:
+    """An output that the server hands back as an input of the sequence's next request."""
+
+    input: str
+    output: str
+    datatype: str
+    dims: Shape
+    initial_dims: Shape
+    initial: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class SequencePolicy:
+    slots: int  # of each instance
+    direct: bool  # a request's place in its batch is its sequence's slot
+    max_idle: float
+    min_utilization: float = 0.0
+    controls: tuple[ControlSpec, ...] = ()
+    states: tuple[StateSpec, ...] = ()
+    iterative: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +111,14 @@ class ModelSpec:
     outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
     decoupled: bool = False
     batching: BatchPolicy | None = None
-    queue: QueuePolicy = QueuePolicy()
+    queue: QueuePolicy = field(default_factory=QueuePolicy)
+    sequences: SequencePolicy | None = None
+    cached: bool = False
     instances: tuple[InstanceSpec, ...] = ()
     steps: tuple[StepSpec, ...] = ()
     max_inflight_steps: int = 0
     worker_group: str = ""
+    environment: Path | None = None  # a Python environment of its own: a folder or an archive
     merge_requests: bool = False
     isolate_failures: bool = False
     config_json: str = "{}"  # as Triton hands it to a model

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from inferlane.api import parameters as request_parameters
+from inferlane.api.inference import Extras
 from inferlane.core import strings
 from inferlane.core.datatypes import BYTES, STORAGE
-from inferlane.core.errors import Code, InferenceError, invalid
-from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
+from inferlane.core.errors import InferenceError, invalid
+from inferlane.core.request import Parameter, Request, Tensor
 from inferlane.core.spec import Shape
-from inferlane_protocol.inference_pb2 import InferParameter, ModelInferRequest
-
-_EMPTY_FINAL = "triton_enable_empty_final_response"
+from inferlane_protocol.inference_pb2 import ModelInferRequest
 
 # The field of `contents` for each datatype, and the type of that field's elements.
 _CONTENTS: dict[str, tuple[str, type]] = {
@@ -27,10 +27,6 @@ _CONTENTS: dict[str, tuple[str, type]] = {
     "FP64": ("fp64_contents", np.float64),
     BYTES: ("bytes_contents", bytes),
 }
-_FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
-_COUNTS = ("sequence_id", "priority", "timeout")
-# Answering without these would give the client something other than what it asked for.
-_UNSUPPORTED = {"shared_memory_region": "shared memory", "classification": "classification"}
 
 # A client sends the same names, shapes and parameters again and again. Reading them through
 # protobuf's Python objects is the dearest part of a small request, so it is remembered.
@@ -46,6 +42,8 @@ class Header(NamedTuple):
     inputs: tuple[tuple[str, str, Shape, bytes | None], ...]
     template: Request
     wants_empty_final: bool
+    extras: Extras | None
+    raw_count: int  # of the inputs that need raw contents, if it has any
 
 
 def parse(data: bytes) -> ModelInferRequest:
@@ -59,8 +57,16 @@ def undecodable(kind: str, error: DecodeError) -> InferenceError:
     return invalid(f"the message is not a {kind}: {error}")
 
 
-def read(message: ModelInferRequest) -> tuple[Header, Request]:
-    """Takes the message apart."""
+def chosen(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each parameter, whichever of its fields holds it."""
+    return {
+        key: next((value for _, value in parameters[key].ListFields()), None)
+        for key in sorted(parameters)
+    }
+
+
+def read(message: ModelInferRequest, forwarded: Mapping[str, Parameter]) -> tuple[Header, Request]:
+    """Takes the message apart. `forwarded` has the parameters that came as metadata."""
     request_id, raw = message.id, message.raw_input_contents[:]
     if raw:
         message.ClearField("id")
@@ -69,27 +75,29 @@ def read(message: ModelInferRequest) -> tuple[Header, Request]:
         header = _remembered_header(rest)
     else:
         header = _header(message, has_raw=bool(raw))
-    if raw and len(raw) != len(header.inputs):
+    if raw and len(raw) != header.raw_count:
         raise _miscounted(header, len(raw))
+    contents = iter(raw)
     tensors = [
-        Tensor(name, datatype, shape, raw[index] if typed is None else typed)
-        for index, (name, datatype, shape, typed) in enumerate(header.inputs)
+        Tensor(name, datatype, shape, next(contents) if typed is None else typed)
+        for name, datatype, shape, typed in header.inputs
     ]
     like = header.template
     request = Request(
         tensors,
         like.outputs,
         request_id,
-        like.parameters,
+        {**like.parameters, **forwarded} if forwarded else like.parameters,
         like.correlation_id,
         like.flags,
         like.timeout_us,
+        like.priority,
     )
     return header, request
 
 
 def _miscounted(header: Header, count: int) -> InferenceError:
-    inputs = header.inputs
+    inputs = [tensor for tensor in header.inputs if tensor[3] is None]
     text = f"expected one raw_input_contents for each of the {len(inputs)} inputs, got {count}"
     if count < len(inputs):
         return invalid(f"{_no_data(inputs[count][0], header.model)} The server {text}")
@@ -107,60 +115,32 @@ def _remembered_header(data: bytes) -> Header:
 
 def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
     model = message.model_name
-    inputs = []
+    inputs, extras = [], Extras()
     for tensor in message.inputs:
-        _refuse_unsupported(tensor.name, tensor.parameters)
-        if has_raw and tensor.contents.ListFields():
+        is_shared = extras.read_input(tensor.name, chosen(tensor.parameters))
+        if (has_raw or is_shared) and tensor.contents.ListFields():
             raise invalid(
-                "contents field must not be specified when using raw_input_contents for "
+                "contents field must not be specified when using "
+                f"{'shared memory' if is_shared else 'raw_input_contents'} for "
                 f"'{tensor.name}' for model '{model}'"
             )
-        typed = None if has_raw else _typed_contents(tensor, model)
+        typed = b"" if is_shared else None if has_raw else _typed_contents(tensor, model)
         inputs.append((tensor.name, tensor.datatype, tuple(tensor.shape), typed))
     for output in message.outputs:
-        _refuse_unsupported(output.name, output.parameters)
+        extras.read_output(output.name, chosen(output.parameters))
     template = Request([], tuple(output.name for output in message.outputs))
-    parameters = message.parameters
-    for key in sorted(parameters):
-        _apply_parameter(template, key, parameters[key])
-    empty_final = _EMPTY_FINAL in parameters and parameters[_EMPTY_FINAL].bool_param
-    return Header(model, message.model_version, tuple(inputs), template, empty_final)
-
-
-def _apply_parameter(request: Request, key: str, parameter: InferParameter) -> None:
-    choice = parameter.WhichOneof("parameter_choice")
-    value: Any = getattr(parameter, choice) if choice else None
-    is_count = type(value) is int and value >= 0
-    expected = None
-    if key == "sequence_id":
-        expected = None if is_count or isinstance(value, str) else "a string or an integer >= 0"
-        request.correlation_id = value
-    elif key in _COUNTS:
-        expected = None if is_count else "an integer >= 0"
-        request.timeout_us = value if key == "timeout" else request.timeout_us
-    elif key in _FLAGS or key == _EMPTY_FINAL:
-        expected = None if isinstance(value, bool) else "a bool"
-        request.flags |= _FLAGS.get(key, 0) if value else 0
-    elif key.startswith("triton_"):
-        raise invalid(
-            f"parameter keys starting with 'triton_' are reserved for Triton usage, got '{key}'"
-        )
-    else:
-        expected = "a value" if value is None else None
-        request.parameters[key] = value
-    if expected:
-        # These are Triton's two phrases.
-        negative = type(value) is int and key in _COUNTS
-        problem = f"value for '{key}'" if negative else f"value type for '{key}' parameter"
-        raise invalid(f"invalid {problem}, expected {expected}, got {value!r}")
-
-
-def _refuse_unsupported(name: str, parameters: Mapping[str, InferParameter]) -> None:
-    for key, feature in _UNSUPPORTED.items():
-        if key in parameters:
-            raise InferenceError(
-                Code.UNSUPPORTED, f"'{name}' uses {feature}, which is not supported"
-            )
+    parameters = chosen(message.parameters)
+    for key, value in parameters.items():
+        request_parameters.apply(template, key, value)
+    return Header(
+        model,
+        message.model_version,
+        tuple(inputs),
+        template,
+        parameters.get(request_parameters.EMPTY_FINAL, False),
+        extras or None,
+        sum(typed is None for _, _, _, typed in inputs),
+    )
 
 
 def _typed_contents(tensor: ModelInferRequest.InferInputTensor, model: str) -> bytes:

@@ -1,33 +1,36 @@
 """Assembles the gRPC server."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from inferlane.core.errors import StartupError
+from inferlane.api.inference import MAX_REQUEST_BYTES
+from inferlane.api.service import Service
+from inferlane.core.errors import InferenceError, StartupError
 from inferlane.grpc_api import reflection
+from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.health import Health
 from inferlane.grpc_api.requests import undecodable
-from inferlane.grpc_api.servicer import Servicer
+from inferlane.grpc_api.servicer import Fields, Servicer
 from inferlane.grpc_api.status import Context, abort
 from inferlane.grpc_api.stream import InferenceStream
 from inferlane.grpc_api.unary import UnaryInference
-from inferlane.repository.repository import Repository
 from inferlane_protocol import inference_pb2
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 SERVICE_NAME: str = _SERVICE.full_name
 
-_MAX_MESSAGE_BYTES = (1 << 31) - 1
 _OPTIONS = (
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_send_message_length", MAX_REQUEST_BYTES),
     # Otherwise a second server on the port would silently take half of the connections.
     ("grpc.so_reuseport", 0),
     # Otherwise a client or proxy that pings during a quiet call is dropped.
@@ -40,9 +43,12 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    def __init__(self, repository: Repository, stall_seconds: float) -> None:
-        self._repository = repository
-        self._stall_seconds = stall_seconds
+    def __init__(
+        self, service: Service, forward_pattern: re.Pattern[str] | None, stall_seconds: float
+    ) -> None:
+        self._service = service
+        self._repository = service.repository
+        self._gateway = Gateway(service.repository, service.regions, forward_pattern, stall_seconds)
         self._streams: set[InferenceStream] = set()
         self._stopping = asyncio.Event()
         self._server = grpc.aio.server(options=_OPTIONS)
@@ -75,23 +81,19 @@ class GrpcServer:
     def _inference_handler(self) -> grpc.GenericRpcHandler:
         # The two inference methods read and write bytes, to spare their tensors some copies.
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "ModelInfer": grpc.unary_unary_rpc_method_handler(
-                UnaryInference(self._repository).handle
-            ),
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(UnaryInference(self._gateway).handle),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
-        servicer = Servicer(self._repository)
+        servicer = Servicer(self._service)
         for method in _SERVICE.methods:
             if method.name not in methods:
                 methods[method.name] = grpc.unary_unary_rpc_method_handler(
-                    _decoding(getattr(servicer, method.name), GetMessageClass(method.input_type))
-                    if hasattr(servicer, method.name)
-                    else _unimplemented(method.name)
+                    _decoding(getattr(servicer, method.name), method)
                 )
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _stream(self, requests: object, context: Context) -> None:
-        stream = InferenceStream(self._repository, context, self._stall_seconds)
+        stream = InferenceStream(self._gateway, context)
         if self._repository.closing:
             stream.close()
         self._streams.add(stream)
@@ -101,21 +103,17 @@ class GrpcServer:
             self._streams.discard(stream)
 
 
-def _decoding(method: Callable[[Any, Context], Awaitable[Message]], kind: type[Message]) -> Any:
+def _decoding(answer: Callable[[Any], Awaitable[Fields]], method: MethodDescriptor) -> Any:
     """gRPC's own decoding would answer a corrupt message with UNKNOWN and log a traceback."""
+    request_type, response_type = map(GetMessageClass, (method.input_type, method.output_type))
 
     async def handle(data: bytes, context: Context) -> bytes:
         try:
-            request = kind.FromString(data)
+            fields = await answer(request_type.FromString(data))
         except DecodeError as error:
-            await abort(context, undecodable(kind.__name__, error))
-        return (await method(request, context)).SerializeToString()
-
-    return handle
-
-
-def _unimplemented(name: str) -> Any:
-    async def handle(request: object, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"inferlane does not implement {name}")
+            await abort(context, undecodable(request_type.__name__, error))
+        except InferenceError as error:
+            await abort(context, error)
+        return response_type(**fields).SerializeToString()
 
     return handle

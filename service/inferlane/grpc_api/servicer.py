@@ -1,95 +1,87 @@
-"""The methods of `inference.GRPCInferenceService` that describe the server and its models."""
+"""The methods of `inference.GRPCInferenceService`, but for the two that infer."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import Any
 
-from inferlane import __version__
-from inferlane.core.errors import Code, InferenceError, printable
-from inferlane.core.spec import ModelSpec, TensorSpec
-from inferlane.grpc_api.status import Context, abort
-from inferlane.repository.loader import Served
-from inferlane.repository.repository import Repository, State
+from inferlane.api.service import Service
+from inferlane.grpc_api.requests import chosen
 from inferlane_protocol import inference_pb2 as pb
 
-_EXTENSIONS = ("model_configuration", "parameters")
+_LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+Fields = Mapping[str, Any]
 
 
 class Servicer:
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    """Each method returns the fields of its response, or raises InferenceError."""
 
-    async def ServerLive(
-        self, request: pb.ServerLiveRequest, context: Context
-    ) -> pb.ServerLiveResponse:
-        return pb.ServerLiveResponse(live=True)
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
-    async def ServerReady(
-        self, request: pb.ServerReadyRequest, context: Context
-    ) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=await self._repository.is_ready())
+    async def ServerLive(self, request: pb.ServerLiveRequest) -> Fields:
+        return {"live": True}
 
-    async def ModelReady(
-        self, request: pb.ModelReadyRequest, context: Context
-    ) -> pb.ModelReadyResponse:
-        try:
-            model = self._repository.find(request.name, request.version)
-        except InferenceError as error:
-            if error.code is Code.INVALID_ARG:  # the version is not a number
-                await abort(context, error)
-            return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=await model.is_ready())
+    async def ServerReady(self, request: pb.ServerReadyRequest) -> Fields:
+        return {"ready": await self._service.repository.is_ready()}
 
-    async def ServerMetadata(
-        self, request: pb.ServerMetadataRequest, context: Context
-    ) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(
-            name="inferlane", version=__version__, extensions=_EXTENSIONS
-        )
+    async def ModelReady(self, request: pb.ModelReadyRequest) -> Fields:
+        return {"ready": await self._service.is_model_ready(request.name, request.version)}
 
-    async def ModelMetadata(
-        self, request: pb.ModelMetadataRequest, context: Context
-    ) -> pb.ModelMetadataResponse:
-        spec = (await self._served(request.name, request.version, context)).servable.spec
-        return pb.ModelMetadataResponse(
-            name=spec.name,
-            versions=[spec.version] if request.version else self._repository.versions(spec.name),
-            platform=spec.platform,
-            inputs=_describe(spec, spec.inputs.values()),
-            outputs=_describe(spec, spec.outputs.values()),
-        )
+    async def ServerMetadata(self, request: pb.ServerMetadataRequest) -> Fields:
+        return self._service.server_metadata()
 
-    async def ModelConfig(
-        self, request: pb.ModelConfigRequest, context: Context
-    ) -> pb.ModelConfigResponse:
-        served = await self._served(request.name, request.version, context)
-        return pb.ModelConfigResponse(config=served.config)
+    async def ModelMetadata(self, request: pb.ModelMetadataRequest) -> Fields:
+        return self._service.model_metadata(request.name, request.version)
 
-    async def RepositoryIndex(
-        self, request: pb.RepositoryIndexRequest, context: Context
-    ) -> pb.RepositoryIndexResponse:
-        if request.repository_name:
-            text = "'repository_name' specification is not supported; leave it out to list all"
-            await abort(context, InferenceError(Code.UNSUPPORTED, text))
-        response = pb.RepositoryIndexResponse()
-        for name, version, state, reason in await self._repository.index():
-            if state is State.READY or not request.ready:
-                response.models.add(
-                    name=printable(name), version=version, state=state, reason=printable(reason)
-                )
-        return response
+    async def ModelConfig(self, request: pb.ModelConfigRequest) -> Fields:
+        return {"config": self._service.repository.served(request.name, request.version).config}
 
-    async def _served(self, name: str, version: str, context: Context) -> Served:
-        try:
-            return self._repository.served(name, version)
-        except InferenceError as error:
-            await abort(context, error)
+    async def ModelStatistics(self, request: pb.ModelStatisticsRequest) -> Fields:
+        return self._service.model_statistics(request.name, request.version)
 
+    async def RepositoryIndex(self, request: pb.RepositoryIndexRequest) -> Fields:
+        return {"models": await self._service.index(request.repository_name, request.ready)}
 
-def _describe(
-    spec: ModelSpec, tensors: Iterable[TensorSpec]
-) -> list[pb.ModelMetadataResponse.TensorMetadata]:
-    return [
-        pb.ModelMetadataResponse.TensorMetadata(
-            name=tensor.name, datatype=tensor.datatype, shape=spec.full_shape(tensor)
-        )
-        for tensor in tensors
-    ]
+    async def RepositoryModelLoad(self, request: pb.RepositoryModelLoadRequest) -> Fields:
+        parameters = chosen(request.parameters)
+        await self._service.load(request.repository_name, request.model_name, parameters)
+        return {}
+
+    async def RepositoryModelUnload(self, request: pb.RepositoryModelUnloadRequest) -> Fields:
+        parameters = chosen(request.parameters)
+        await self._service.unload(request.repository_name, request.model_name, parameters)
+        return {}
+
+    async def SystemSharedMemoryStatus(self, request: pb.SystemSharedMemoryStatusRequest) -> Fields:
+        return {"regions": {r["name"]: r for r in self._service.regions.status(request.name)}}
+
+    async def SystemSharedMemoryRegister(
+        self, request: pb.SystemSharedMemoryRegisterRequest
+    ) -> Fields:
+        self._service.regions.register(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def SystemSharedMemoryUnregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest
+    ) -> Fields:
+        self._service.regions.unregister(request.name)
+        return {}
+
+    async def CudaSharedMemoryStatus(self, request: pb.CudaSharedMemoryStatusRequest) -> Fields:
+        regions = self._service.cuda_shared_memory_status(request.name)
+        return {"regions": {region["name"]: region for region in regions}}
+
+    async def CudaSharedMemoryRegister(self, request: pb.CudaSharedMemoryRegisterRequest) -> Fields:
+        self._service.register_cuda_shared_memory()
+
+    async def CudaSharedMemoryUnregister(
+        self, request: pb.CudaSharedMemoryUnregisterRequest
+    ) -> Fields:
+        return {}  # there is none, and clients call this whenever they start
+
+    async def TraceSetting(self, request: pb.TraceSettingRequest) -> Fields:
+        self._service.trace_settings()
+
+    async def LogSettings(self, request: pb.LogSettingsRequest) -> Fields:
+        settings = self._service.logs.update(chosen(request.settings))
+        return {"settings": {k: {_LOG_FIELDS[type(v)]: v} for k, v in settings.items()}}

@@ -6,10 +6,12 @@ from collections import deque
 
 import grpc
 
+from inferlane.api import inference
 from inferlane.core.errors import Code, InferenceError, describe
-from inferlane.core.request import Call, Catalog, Response
+from inferlane.core.request import Call, Response
 from inferlane.core.spec import ModelSpec
 from inferlane.grpc_api import requests, responses
+from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
 # Above this much unwritten, decoupled models wait in `send`.
@@ -38,10 +40,11 @@ class _Exchange:
 
 
 class InferenceStream:
-    def __init__(self, catalog: Catalog, context: Context, stall_seconds: float) -> None:
-        self._catalog = catalog
+    def __init__(self, gateway: Gateway, context: Context) -> None:
+        self._gateway = gateway
+        self._forwarded = gateway.forwarded(context)
         self._context = context
-        self._stall_seconds = stall_seconds
+        self._stall_seconds = gateway.stall_seconds
         metadata = context.invocation_metadata() or ()
         self._errors_end_it = any(tuple(m) == ("triton_grpc_error", "true") for m in metadata)
         self._open: set[_Exchange] = set()
@@ -111,10 +114,12 @@ class InferenceStream:
         try:
             message = requests.parse(data)
             exchange.id = message.id
-            header, request = requests.read(message)
-            model = self._catalog.find(header.model, header.version)
+            header, request = requests.read(message, self._forwarded)
+            model = self._gateway.catalog.find(header.model, header.version)
             exchange.spec = model.spec
-            exchange.call = model.submit(request, functools.partial(self._on_response, exchange))
+            deliver = functools.partial(self._on_response, exchange)
+            regions = self._gateway.regions
+            exchange.call = inference.submit(model, request, header.extras, regions, deliver)
         except InferenceError as error:
             self._in_order.append(exchange)
             self._answer_in_turn(exchange, responses.encode_refusal(exchange.id, error))

@@ -3,29 +3,28 @@
 import asyncio
 import functools
 
-from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Catalog, Response
+from inferlane.api import inference
+from inferlane.core.errors import InferenceError
+from inferlane.core.request import Response
 from inferlane.grpc_api import requests, responses
+from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
 
 class UnaryInference:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
         self._loop = asyncio.get_running_loop()
 
     async def handle(self, data: bytes, context: Context) -> bytes:
+        gateway = self._gateway
         answer: asyncio.Future[Response] = self._loop.create_future()
         try:
-            header, request = requests.read(requests.parse(data))
-            model = self._catalog.find(header.model, header.version)
-            if model.spec.decoupled:
-                raise InferenceError(
-                    Code.UNSUPPORTED,
-                    "ModelInfer RPC doesn't support models with decoupled transaction policy; "
-                    f"call '{model.spec.name}' through ModelStreamInfer",
-                )
-            call = model.submit(request, functools.partial(_resolve, answer))
+            header, request = requests.read(requests.parse(data), gateway.forwarded(context))
+            model = gateway.catalog.find(header.model, header.version)
+            inference.require_one_answer(model, "ModelInfer RPC", "ModelStreamInfer")
+            deliver = functools.partial(_resolve, answer)
+            call = inference.submit(model, request, header.extras, gateway.regions, deliver)
         except InferenceError as error:
             await abort(context, error.with_traceback(None))
         try:

@@ -1,14 +1,18 @@
 """The HTTP port: liveness and readiness, for probes."""
 
+import re
+
 from aiohttp import web
 
-from inferlane.core.errors import StartupError
-from inferlane.repository.repository import Repository
+from inferlane.api.listening import listen
+from inferlane.api.service import Service
 
 
 class HttpServer:
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(
+        self, service: Service, forward_pattern: re.Pattern[str] | None, stall_seconds: float
+    ) -> None:
+        self._repository = service.repository
         app = web.Application()
         for path, handler in (("/v2/health/live", self._live), ("/v2/health/ready", self._ready)):
             app.router.add_get(path, handler)
@@ -18,15 +22,10 @@ class HttpServer:
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
-        await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, host, port).start()
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen for HTTP on {host}:{port}: {error.strerror or error}; "
-                "choose another with --http-port or --http-address"
-            ) from None
-        return int(self._runner.addresses[0][1])
+        return await listen(self._runner, host, port, "HTTP")
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new work, and give what was accepted `grace` seconds. Probes still work."""
 
     async def stop(self) -> None:
         await self._runner.cleanup()

@@ -13,7 +13,6 @@ class Launch(NamedTuple):
     arena_fd: int | None
     region: int
     shared: bool  # whether it holds several lanes
-    verbose: bool
 
     def dump(self) -> str:
         return json.dumps(self)

@@ -7,6 +7,7 @@ reading one never runs code.
 from typing import Any, NamedTuple, TypeAlias
 
 from inferlane.core.errors import Code, InferenceError
+from inferlane.core.model_metrics import Labels
 from inferlane.core.request import Parameter
 from inferlane.core.spec import Shape
 
@@ -16,6 +17,8 @@ Payload: TypeAlias = bytes | tuple[int, int, int] | int
 # name, datatype, shape, payload, and whether somebody else reads the same memory
 WireTensor: TypeAlias = tuple[str, str, Shape, Payload, bool]
 WireError: TypeAlias = tuple[int, str]
+# When a request's batch began, on the monotonic clock that processes share; then its `Phases`.
+Times: TypeAlias = tuple[float, float, float, float]
 
 # A producer waits while this many bytes of one call's responses are unacknowledged.
 WINDOW_BYTES = 1 << 20
@@ -51,6 +54,7 @@ class Reply(NamedTuple):
     parameters: dict[str, Parameter] | None
     error: WireError | None
     final: bool
+    times: Times | None = None  # with a worker's final one
 
 
 class Cancel(NamedTuple):
@@ -129,6 +133,16 @@ class Credit(NamedTuple):
     cost: int
 
 
+class Verbosity(NamedTuple):
+    verbose: bool
+
+
+class Elsewhere(NamedTuple):
+    """A reload has moved the callee of this local `Invoke`; send it again with its bytes."""
+
+    call_id: int
+
+
 # From a worker.
 
 
@@ -136,6 +150,14 @@ class Done(NamedTuple):
     """The lane has finished its oldest batch. The batch's calls may stay open."""
 
     lane_id: int
+    input_seconds: float = 0.0
+    seconds: float = 0.0  # in all
+
+
+class Reschedule(NamedTuple):
+    """Submit this call again. It stays open meanwhile."""
+
+    call_id: int
 
 
 class Retry(NamedTuple):
@@ -185,6 +207,51 @@ class AskLocal(NamedTuple):
     version: str
 
 
+class Load(NamedTuple):
+    question_id: int
+    caller: str
+    model: str
+    config: str
+    files: dict[str, bytes]
+
+
+class Unload(NamedTuple):
+    question_id: int
+    caller: str
+    model: str
+    dependents: bool
+
+
+class DeclareFamily(NamedTuple):
+    question_id: int
+    family: str
+    description: str
+    kind: int
+
+
+class ForgetFamily(NamedTuple):
+    declaration: int  # the question that declared it
+
+
+class OpenSeries(NamedTuple):
+    family: str
+    labels: Labels
+    bounds: tuple[float, ...]
+
+
+class UpdateSeries(NamedTuple):
+    family: str
+    labels: Labels
+    value: float
+    replace: bool
+
+
+class ReadSeries(NamedTuple):
+    question_id: int
+    family: str
+    labels: Labels
+
+
 class Log(NamedTuple):
     model: str
     level: int
@@ -198,6 +265,9 @@ class Fatal(NamedTuple):
 
 
 Common: TypeAlias = Reply | Cancel | Release | Answer
-ToWorker: TypeAlias = Open | Complete | Initialize | Probe | Finalize | Submit | Run | Credit
-FromWorker: TypeAlias = Done | Retry | Invoke | Throttle | AskReady | AskLocal | Log | Fatal
+ToLane: TypeAlias = Open | Complete | Initialize | Probe | Finalize | Submit | Run
+ToWorker: TypeAlias = ToLane | Credit | Verbosity | Elsewhere
+Metering: TypeAlias = DeclareFamily | ForgetFamily | OpenSeries | UpdateSeries | ReadSeries
+FromModel: TypeAlias = Invoke | Throttle | AskReady | AskLocal | Load | Unload | Metering | Log
+FromWorker: TypeAlias = Done | Reschedule | Retry | Fatal | FromModel
 Message: TypeAlias = Common | ToWorker | FromWorker

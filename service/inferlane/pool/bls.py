@@ -1,14 +1,15 @@
 """Serves the calls that models make to other models (BLS)."""
 
-import asyncio
 from collections.abc import Hashable, Iterable
 
 from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Call, Catalog, Request, Response, Servable
+from inferlane.core.request import Call, Request, Response, Servable
 from inferlane.ipc import messages as m
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
+from inferlane.pool.facilities import Facilities
 from inferlane.pool.job import Batch, Job
+from inferlane.pool.services import Services
 
 _CANCELLED = InferenceError(Code.CANCELLED, "Request was cancelled")
 
@@ -17,14 +18,14 @@ class Callers:
     """The calls of one process: a worker, or a child that it forked."""
 
     def __init__(
-        self, channel: Channel, payloads: Payloads, catalog: Catalog, worker: Hashable = None
+        self, channel: Channel, payloads: Payloads, facilities: Facilities, worker: Hashable = None
     ) -> None:
         self.channel = channel
         self.payloads = payloads
         self.open: dict[int, _Invocation] = {}
-        self._catalog = catalog
+        self._catalog = facilities.catalog
         self._worker = worker
-        self._questions: set[asyncio.Task[None]] = set()
+        self._services = Services(channel, facilities)
 
     def handle(self, message: m.Message) -> None:
         match message:
@@ -36,22 +37,17 @@ class Callers:
             case m.Throttle(call_id, paused):
                 if invocation := self.open.get(call_id):
                     (invocation.call.pause if paused else invocation.call.resume)()
-            case m.AskReady():
-                task = asyncio.create_task(self._answer_ready(message))
-                self._questions.add(task)
-                task.add_done_callback(self._questions.discard)
             case m.AskLocal(question_id, model, version):
-                try:
-                    local = self._worker in self._catalog.find(model, version).homes
-                except InferenceError:
-                    local = None
-                self.channel.send(m.Answer(question_id, local, None))
+                self.channel.send(m.Answer(question_id, self._is_local(model, version), None))
             case _:
-                raise TypeError(f"the front end cannot handle {type(message).__name__}")
+                self._services.handle(message)
 
     def invoke(
         self, message: m.Invoke, parents: Iterable[Job] = (), waiter: Batch | None = None
     ) -> None:
+        if message.local and self._is_local(message.model, message.version) is False:
+            self.channel.send(m.Elsewhere(message.call_id))
+            return
         request = Request(
             self.payloads.unpack(message.inputs),
             message.outputs,
@@ -60,7 +56,7 @@ class Callers:
             message.correlation_id,
             message.flags,
             message.timeout_us,
-            waiter,
+            waiter=waiter,
         )
         invocation = _Invocation(self, message.call_id)
         try:
@@ -87,8 +83,7 @@ class Callers:
     def close(self) -> None:
         for invocation in list(self.open.values()):
             invocation.cancel()
-        for task in self._questions:
-            task.cancel()
+        self._services.close()
 
     def _find(self, model: str, version: str) -> Servable:
         try:
@@ -98,9 +93,11 @@ class Callers:
             phrase = f"Failed for execute the inference request. Model '{model}' is not ready. "
             raise error.prefixed(phrase) from None
 
-    async def _answer_ready(self, question: m.AskReady) -> None:
-        ready = await self._catalog.is_model_ready(question.model, question.version)
-        self.channel.send(m.Answer(question.question_id, ready, None))
+    def _is_local(self, model: str, version: str) -> bool | None:
+        try:
+            return self._worker in self._catalog.find(model, version).homes
+        except InferenceError:
+            return None
 
 
 class _Invocation:

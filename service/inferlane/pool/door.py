@@ -3,18 +3,16 @@
 import asyncio
 import socket
 
-from inferlane.core.request import Catalog
-from inferlane.ipc.messages import Log, Message
 from inferlane.pool.bls import Callers
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
-from inferlane.pool.output import log_for_model
+from inferlane.pool.facilities import Facilities
 
 
 class Door:
-    def __init__(self, sock: socket.socket, catalog: Catalog) -> None:
+    def __init__(self, sock: socket.socket, facilities: Facilities) -> None:
         self._socket = sock
-        self._catalog = catalog
+        self._facilities = facilities
         self._children: set[Callers] = set()
         sock.setblocking(False)
         asyncio.get_running_loop().add_reader(sock.fileno(), self._admit)
@@ -33,14 +31,10 @@ class Door:
         if not fds:  # out of descriptors; the child finds its channel closed
             return
 
-        def handle(message: Message) -> None:
-            if isinstance(message, Log):
-                log_for_model(*message)
-            else:
-                child.handle(message)
-
-        channel = Channel(socket.socket(fileno=fds[0]), handle, lambda: self._dismiss(child))
-        child = Callers(channel, Payloads(channel), self._catalog)
+        channel = Channel(
+            socket.socket(fileno=fds[0]), lambda m: child.handle(m), lambda: self._dismiss(child)
+        )
+        child: Callers = Callers(channel, Payloads(channel), self._facilities)
         self._children.add(child)
 
     def _dismiss(self, child: Callers) -> None:

@@ -1,12 +1,14 @@
 """A request that a model has accepted, and the batch in which it runs."""
 
 import itertools
+import time
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from inferlane.core.errors import InferenceError
 from inferlane.core.request import Deliver, Request, Response
-from inferlane.ipc.messages import WINDOW_BYTES, Cancel, Credit
+from inferlane.core.statistics import Failure
+from inferlane.ipc.messages import WINDOW_BYTES, Cancel, Credit, Times
 
 if TYPE_CHECKING:
     import asyncio
@@ -44,14 +46,20 @@ class Job:
         "channel",
         "deliver",
         "dependents",
+        "failure",
+        "held",
+        "hidden",
         "id",
+        "level",
         "nbytes",
         "owed",
         "owner",
         "paused",
         "request",
+        "rescheduled",
         "rows",
         "timer",
+        "times",
     )
 
     def __init__(
@@ -70,12 +78,18 @@ class Job:
         self.rows = rows
         self.nbytes = nbytes
         self.batch_key = batch_key  # jobs share a batch only if theirs are equal
-        self.arrived = 0.0
+        self.arrived = time.monotonic()
+        self.hidden: tuple[str, ...] = ()  # outputs that only the server asked for
+        self.level = 0  # of priority
+        self.times: Times | None = None
+        self.failure: Failure | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.channel: Channel | None = None  # while a worker has the job
         self.batch: Batch | None = None  # until its lane is done with it
         self.cancelled = False
+        self.rescheduled = False  # by the batch that it is in
         self.paused = False
+        self.held = False  # paused by its own model, whatever its consumer says
         self.owed = 0
         self.dependents: set[Dependent] | None = None
 
@@ -84,6 +98,7 @@ class Job:
             return
         self.deliver = None
         self.cancelled = True
+        self.failure = Failure.CANCELED
         if self.channel is None:
             self.owner.withdraw(self)
             return
@@ -101,11 +116,12 @@ class Job:
     def acknowledge(self, cost: int) -> None:
         """Reopen the producer's window, half at a time so that credits stay rare."""
         self.owed += cost
-        if self.owed >= WINDOW_BYTES // 2 and not self.paused and self.channel:
+        if self.owed >= WINDOW_BYTES // 2 and not (self.paused or self.held) and self.channel:
             self.channel.send(Credit(self.id, self.owed))
             self.owed = 0
 
-    def fail(self, error: InferenceError) -> None:
+    def fail(self, error: InferenceError, reason: Failure = Failure.OTHER) -> None:
+        self.failure = self.failure or reason
         self.owner.on_response(self, Response(error=error))
 
 

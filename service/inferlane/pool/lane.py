@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from inferlane.core.errors import Code, InferenceError, LoadError
 from inferlane.core.spec import InstanceSpec, ModelSpec
+from inferlane.core.statistics import Statistics
 from inferlane.ipc import messages as m
 from inferlane.pool.job import Batch, Job
 from inferlane.pool.link import Link
@@ -31,8 +32,10 @@ def restart_delay(failures: int) -> float:
 
 
 class LaneOwner(Protocol):
-    def dispatch(self) -> None:
-        """A lane has room."""
+    statistics: Statistics
+
+    def on_done(self, batch: Batch, done: m.Done) -> None:
+        """The lane has room again."""
 
     def on_lane_changed(self) -> None:
         """A lane has come up, gone down or failed to restart."""
@@ -44,14 +47,13 @@ class Threads(NamedTuple):
 
 
 class Lane:
-    owner: LaneOwner
-
     def __init__(
         self, spec: ModelSpec, instance: InstanceSpec, worker: Worker, threads: Threads
     ) -> None:
         self.spec = spec
         self.instance = instance
         self.worker = worker
+        self.owner: LaneOwner | None = None  # from the time that it can be started
         self.warmups: Sequence[Warmup] = ()
         # It takes a second batch while it runs one, to upload the one during the other.
         self.overlaps = spec.has_streams(instance)
@@ -119,8 +121,7 @@ class Lane:
             if self._link and not self.worker.shared:  # it may be deep in `initialize`
                 self._link.process.kill()
         self.broken = "was unloaded"
-        if hasattr(self, "owner"):
-            self.owner.on_lane_changed()
+        self._announce()
         await self._close()
 
     def run(self, jobs: list[Job]) -> None:
@@ -152,14 +153,18 @@ class Lane:
         """All that a thread of the model's own might be working for."""
         return list(self.jobs) if len(self.jobs) <= _MAX_GUESSED_PARENTS else []
 
-    def on_done(self) -> None:
+    def on_done(self, done: m.Done) -> None:
         batch = self.batches.popleft()
         for job in batch.jobs:
             if job.batch is batch:
                 job.batch = None
-        if self.up:
+        if self.up and self.owner:
             self._failures = 0
-            self.owner.dispatch()
+            self.owner.on_done(batch, done)
+        elif again := [job for job in batch.jobs if job.rescheduled and self.warming]:
+            for job in again:  # a warm-up sample, which has no queue to go back to
+                job.rescheduled, job.request.flags = False, 0
+            self.run(again)
 
     def on_lost(self, link: Link, cause: str) -> None:
         if link is not self._link:
@@ -176,7 +181,9 @@ class Lane:
             stable = time.monotonic() - self._up_since > _STABLE_SECONDS
             self._failures = 1 if stable else self._failures + 1
             self._restart = asyncio.create_task(self._come_back())
-            self.owner.on_lane_changed()
+            if self.owner:
+                self.owner.statistics.restarts += 1
+            self._announce()
 
     async def _come_back(self) -> None:
         while True:
@@ -192,9 +199,9 @@ class Lane:
             else:
                 self._log(logging.INFO, f"restarted '{self.instance.name}'")
                 self._restart = None
-                self.owner.on_lane_changed()
+                self._announce()
                 return
-            self.owner.on_lane_changed()
+            self._announce()
             await self._close()
 
     async def _close(self) -> None:
@@ -228,6 +235,10 @@ class Lane:
         if self._link is None:
             raise LoadError(f"the worker of '{self.instance.name}' ended while the model loaded")
         return self._link
+
+    def _announce(self) -> None:
+        if self.owner:
+            self.owner.on_lane_changed()
 
     def _log(self, level: int, text: str) -> None:
         log_for_model(self.spec.name, level, text)

@@ -5,34 +5,24 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from inferlane.core.errors import LoadError
-from inferlane.core.request import Catalog, Response
+from inferlane.core.request import Response
 from inferlane.ipc import messages as m
 from inferlane.pool.bls import Callers
-from inferlane.pool.buffers import Payloads, SharedMemory
+from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
 from inferlane.pool.door import Door
+from inferlane.pool.facilities import Facilities
 from inferlane.pool.job import Job
-from inferlane.pool.output import log_for_model
-from inferlane.pool.process import Launcher, Process
+from inferlane.pool.process import Process
 
 if TYPE_CHECKING:
     from inferlane.pool.lane import Lane
 
 # How long a worker may take to leave by itself, running its atexit hooks.
 _EXIT_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class Facilities:
-    """What all of a pool's workers use."""
-
-    launcher: Launcher
-    memory: SharedMemory | None
-    catalog: Catalog
 
 
 class Link:
@@ -59,14 +49,15 @@ class Link:
         self.channel = Channel(self.process.channel, self._handle, self._kill_soon)
         self.lanes: dict[int, Lane] = {}
         self._payloads = Payloads(self.channel, memory, region)
-        self._callers = Callers(self.channel, self._payloads, facilities.catalog, worker)
-        self._door = Door(self.process.door, facilities.catalog)
+        self._callers = Callers(self.channel, self._payloads, facilities, worker)
+        self._door = Door(self.process.door, facilities)
         self._jobs: dict[int, tuple[Job, Lane]] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._question_ids = itertools.count(1)
         self._catalog = facilities.catalog
         self._deferred: set[asyncio.Task[None]] = set()
         self._cause = ""
+        facilities.verbose.subscribe(self.channel)
 
     async def ask(self, question: Callable[[int], m.Message]) -> Any:
         """The answer to a question that is built from its number. Raises LoadError."""
@@ -121,7 +112,7 @@ class Link:
                 self._on_reply(message)
             case m.Done():
                 if lane := self.lanes.get(message.lane_id):
-                    lane.on_done()
+                    lane.on_done(message)
             case m.Invoke():
                 self._on_invoke(message)
             case m.Release(token):
@@ -129,8 +120,9 @@ class Link:
             case m.Retry(call_ids):
                 if jobs := [self.take_back(i) for i in call_ids if i in self._jobs]:
                     jobs[0].owner.run_again(jobs)
-            case m.Log(model, level, text):
-                log_for_model(model, level, text)
+            case m.Reschedule(call_id):
+                if call_id in self._jobs:
+                    self._jobs[call_id][0].rescheduled = True
             case m.Answer(question_id, value, error):
                 if (answer := self._questions.get(question_id)) and not answer.done():
                     if error is None:
@@ -143,11 +135,12 @@ class Link:
                 self._callers.handle(message)
 
     def _on_reply(self, reply: m.Reply) -> None:
-        call_id, wire_outputs, parameters, error, final = reply
+        call_id, wire_outputs, parameters, error, final, times = reply
         outputs = None if wire_outputs is None else self._payloads.unpack(wire_outputs)
         if call_id not in self._jobs:  # its lane has been stopped
             return
         job = self.take_back(call_id) if final else self._jobs[call_id][0]
+        job.times = times
         job.owner.on_response(job, Response(outputs, parameters, m.read_error(error), final))
         if not final:
             job.acknowledge(m.window_cost(wire_outputs))

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import weakref
 
 from inferlane.core.request import Catalog
 from inferlane.core.spec import InstanceSpec, ModelSpec
 from inferlane.pool import cpus
 from inferlane.pool.buffers import SharedMemory
+from inferlane.pool.facilities import Facilities
 from inferlane.pool.lane import Lane, Threads
-from inferlane.pool.link import Facilities
 from inferlane.pool.process import Launcher
 from inferlane.pool.worker import Worker
 
@@ -18,9 +19,9 @@ _DEFAULT_GPU_GROUP = "gpu"
 
 class Pool:
     def __init__(self, launcher: Launcher, catalog: Catalog) -> None:
-        self._facilities = Facilities(launcher, SharedMemory.create(), catalog)
+        self.facilities = Facilities(launcher, SharedMemory.create(), catalog)
         self._cpus = cpus.available_cpus()
-        self._workers: list[Worker] = []
+        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # a live link keeps its own
         self._groups: dict[tuple[str, int], Worker] = {}
 
     def place(self, spec: ModelSpec) -> list[Lane]:
@@ -34,7 +35,7 @@ class Pool:
 
     async def kill(self) -> None:
         """End every worker that is left."""
-        await asyncio.gather(*(worker.kill() for worker in self._workers))
+        await asyncio.gather(*(worker.kill() for worker in list(self._workers)))
 
     def _worker_for(self, spec: ModelSpec, instance: InstanceSpec, threads: int) -> Worker:
         group = spec.worker_group or (_DEFAULT_GPU_GROUP if spec.has_streams(instance) else "")
@@ -43,12 +44,12 @@ class Pool:
         if key in self._groups:
             return self._groups[key]
         worker = Worker(
-            self._facilities,
+            self.facilities,
             f"group {group}" if group else spec.name,
             cpus.thread_environment(threads, os.environ),
             shared=bool(group),
         )
-        self._workers.append(worker)
+        self._workers.add(worker)
         if group:
             self._groups[key] = worker
         return worker

@@ -20,7 +20,6 @@ class Launcher:
     """How workers are started. -u makes prints appear at once; -P hides the working directory."""
 
     command: tuple[str, ...] = (sys.executable, "-u", "-P", "-m", "inferlane.worker")
-    verbose: bool = False
 
 
 class Process:
@@ -53,9 +52,7 @@ class Process:
             theirs.callback(os.close, output_fd)
             ours.callback(os.close, output)
 
-            launch = Launch(
-                channel_fd, door_fd, lifeline_fd, arena_fd, region, shared, launcher.verbose
-            )
+            launch = Launch(channel_fd, door_fd, lifeline_fd, arena_fd, region, shared)
             self._process = subprocess.Popen(
                 (*launcher.command, label),  # the label is for `ps`
                 stdin=subprocess.DEVNULL,

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from inferlane.core.errors import LoadError
-from inferlane.pool.link import Facilities, Link
+from inferlane.pool.facilities import Facilities
+from inferlane.pool.link import Link
 
 
 class Worker:

@@ -22,8 +22,10 @@ class ConfigFile:
     text: str  # empty if there is no file
 
     @classmethod
-    def read(cls, folder: Path) -> "ConfigFile":
-        path = folder / CONFIG_NAME
+    def read(cls, folder: Path, variant: str = "") -> "ConfigFile":
+        path = folder / "configs" / f"{variant}.pbtxt"
+        if not (variant and path.exists()):
+            path = folder / CONFIG_NAME
         try:
             data = path.read_bytes()
         except FileNotFoundError:

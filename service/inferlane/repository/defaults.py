@@ -13,6 +13,8 @@ from inferlane.repository.backends import (
 )
 from inferlane_protocol.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+_DEFAULT_IDLE_MICROSECONDS = 1_000_000
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -56,6 +58,14 @@ def fill_batching(config: ModelConfig) -> None:
     batching = config.dynamic_batching
     if config.HasField("dynamic_batching") and config.max_batch_size > 0:
         batching.preferred_batch_size[:] = batching.preferred_batch_size or [config.max_batch_size]
+    if config.HasField("sequence_batching"):
+        sequences = config.sequence_batching
+        sequences.max_sequence_idle_microseconds = (
+            sequences.max_sequence_idle_microseconds or _DEFAULT_IDLE_MICROSECONDS
+        )
+        if sequences.HasField("oldest") and config.max_batch_size > 0:
+            sizes = sequences.oldest.preferred_batch_size
+            sizes[:] = sizes or [config.max_batch_size]
 
 
 def _fill_group(group: ModelInstanceGroup, index: int, hardware: Hardware) -> None:

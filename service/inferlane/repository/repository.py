@@ -1,100 +1,119 @@
-"""Every model that the server knows, and the state that each is in."""
+"""Every model that the server knows: finding one, its state, and who may load and unload it."""
 
 import asyncio
-import logging
-import time
-import traceback
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
 
-from inferlane.core.errors import (
-    Code,
-    ConfigError,
-    InferenceError,
-    LoadError,
-    describe,
-    invalid,
-    printable,
-    suggestion,
-)
+from inferlane.core.errors import Code, InferenceError, StartupError, invalid, suggestion
 from inferlane.core.request import Servable
-from inferlane.pool.output import log_for_model
 from inferlane.pool.pool import Pool
 from inferlane.pool.process import Launcher
-from inferlane.repository.config_file import CONFIG_NAME
-from inferlane.repository.discovery import misplaced_config
-from inferlane.repository.loader import Loader, LoadOptions, Served, Source, read_source
+from inferlane.repository.discovery import find_models
+from inferlane.repository.entry import Served, State, Status
+from inferlane.repository.loader import Loader
+from inferlane.repository.overrides import Override, check_name
+from inferlane.repository.polling import Folders, Poller
+from inferlane.repository.roster import Roster
+from inferlane.repository.source import LoadOptions
+from inferlane.repository.update import Update
 
-_log = logging.getLogger("inferlane")
-
-_PROGRESS_SECONDS = 5.0
-
-
-class State(StrEnum):
-    LOADING = "LOADING"
-    READY = "READY"
-    UNAVAILABLE = "UNAVAILABLE"
+_EVERY_MODEL = "*"
 
 
-class Status(NamedTuple):
-    name: str
-    version: str
-    state: State
-    reason: str
+class Mode(StrEnum):
+    NONE = "none"
+    EXPLICIT = "explicit"
+    POLL = "poll"
 
 
-@dataclass
-class _Entry:
-    folders: list[Path]
-    source: Source | None = None
-    versions: dict[str, Served] = field(default_factory=dict)  # oldest first
-    failure: LoadError | None = None
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    called: set[str] = field(default_factory=set)  # by its warm-up
-
-    def needs(self) -> list[str]:
-        return [*self.source.members, *self.called] if self.source else []
+@dataclass(frozen=True)
+class Control:
+    paths: tuple[Path, ...]
+    lone_name: str | None = None
+    mode: Mode = Mode.NONE
+    initial: tuple[str, ...] = ()  # in explicit mode
+    poll_seconds: float = 15.0
+    allow_upload: bool = False
+    strict_readiness: bool = True
 
 
 class Repository:
-    """Implements `Catalog`."""
+    """Implements `Catalog`. Constructing it raises StartupError."""
 
-    def __init__(
-        self,
-        folders: Mapping[str, list[Path]],
-        launcher: Launcher,
-        options: LoadOptions,
-        *,
-        strict_readiness: bool,
-    ) -> None:
-        self._entries = {name: _Entry(paths) for name, paths in folders.items()}
-        self._options = options
-        self._strict_readiness = strict_readiness
-        self._pool = Pool(launcher, self)
-        self._loader = Loader(self._pool, self, options, self._announce)
-        self._newest: dict[str, Servable] = {}
-        self._changed = asyncio.Event()
-        self._loaded = False
+    def __init__(self, control: Control, launcher: Launcher, options: LoadOptions) -> None:
+        self.control = control
+        self.pool = Pool(launcher, self)
         self.closing = False
+        self._options = options
+        self._loader = Loader(self.pool, options, self._announce)
+        self.cache = self._loader.cache
+        self._roster = Roster(self._loader, self._announce)
+        self._entries = self._roster.entries
+        self._folders = find_models(control.paths, control.lone_name)
+        self._changed = asyncio.Event()
+        self._started = False
+        self._initial = list(self._folders)
+        if control.mode is Mode.EXPLICIT and _EVERY_MODEL not in control.initial:
+            self._initial = list(control.initial)
+        for name in self._initial:
+            if name not in self._folders:
+                raise StartupError(self._unknown(name).message)
 
-    async def load_all(self) -> list[str]:
+    async def load_initial(self) -> list[str]:
         """Load what can be loaded, and return the names of the rest."""
-        for name, entry in self._entries.items():
-            self._read(name, entry)
-        progress = asyncio.create_task(self._report_progress())
-        try:
-            async with asyncio.TaskGroup() as loads:
-                for name, entry in self._entries.items():
-                    if entry.source:
-                        loads.create_task(self._load(name, entry, entry.source))
-        finally:
-            progress.cancel()
-        self._loaded = True
+        update = self._new_update(self._folders)
+        for name in self._initial:
+            update.begin(name)
+            self._entries[name].requested = self._entries[name].required = True
+        await update.finish()
+        self._started = True
         self._announce()
-        return [name for name, entry in self._entries.items() if entry.failure]
+        if self.control.mode is Mode.POLL:
+            poller = Poller(self._roster, self._scan, self._new_update)
+            self._roster.spawn(poller.run(self.control.poll_seconds))
+        return sorted(update.failures)
+
+    async def load(
+        self,
+        name: str,
+        config: str = "",
+        files: Mapping[str, bytes] | None = None,
+        *,
+        caller: str = "",
+    ) -> None:
+        self._require_control(name)
+        if files and not self.control.allow_upload:
+            raise invalid(
+                f"failed to load '{name}', uploaded files would run as code, so the server takes "
+                "them only if it is started with --allow-model-upload"
+            )
+        override = None
+        if config or files:
+            override = await asyncio.to_thread(Override, name, config, files or {})
+        try:
+            folders = await self._scan()
+        except StartupError as error:
+            raise InferenceError(Code.UNAVAILABLE, f"failed to load '{name}', {error}") from None
+        if name not in folders and not files:
+            raise self._unknown(name)
+        self._require_control(name)  # the server may have begun to stop meanwhile
+        update = self._new_update(folders)
+        async with self._waiting(caller, name):
+            update.begin(name, override)
+            self._entries[name].requested = True
+            await update.finish()
+        self._announce()
+        if failure := update.failures.get(name) or next(iter(update.failures.values()), None):
+            raise invalid(f"load failed for model '{name}': {failure}")
+
+    async def unload(self, name: str, dependents: bool = False, *, caller: str = "") -> None:
+        self._require_control(name)
+        if entry := self._entries.get(name):
+            async with self._waiting(caller, name), entry.lock:
+                self._roster.unload(entry, dependents)
 
     def begin_closing(self) -> None:
         """Report not ready. Models go on serving what has been accepted."""
@@ -103,46 +122,40 @@ class Repository:
 
     async def close(self, seconds: float) -> None:
         """Finalize the models that are loaded, and kill whatever is left after `seconds`."""
-        sources = [e.source for e in self._entries.values() if e.source and e.versions]
-        stops = [asyncio.create_task(source.stop()) for source in sources]
+        late = []
         try:
-            if stops and (await asyncio.wait(stops, timeout=seconds))[1]:
-                _log.warning("killing the models that did not finalize in time")
+            late = await self._roster.close(seconds)
         finally:
-            await self._pool.kill()
-            await asyncio.gather(*stops)
+            await self.pool.kill()
+            await asyncio.gather(*late)
 
     def find(self, name: str, version: str) -> Servable:
-        if not version and (newest := self._newest.get(name)):
-            return newest
+        if not version and (entry := self._entries.get(name)) and entry.newest:
+            return entry.newest
         return self.served(name, version).servable
 
     def served(self, name: str, version: str) -> Served:
         if version and not (version.isascii() and version.isdigit() and len(version) < 20):
             raise invalid(f"failed to get model version from specified version string '{version}'")
-        unknown = f"Request for unknown model: '{name}'"
-        if (entry := self._entries.get(name)) is None:
-            advice = suggestion(name, self._entries)
-            raise InferenceError(Code.NOT_FOUND, f"{unknown} is not found{advice}")
-        if not entry.settled.is_set():
+        if entry := self._entries.get(name):
+            return entry.served(version)
+        if name in self._initial and not self._started:
             raise InferenceError(Code.UNAVAILABLE, f"model '{name}' is still loading")
-        if not entry.versions:
-            which = f"version {version} is not found" if version else "has no available versions"
-            cause = "it failed to load, and the repository index says why"
-            raise InferenceError(Code.NOT_FOUND, f"{unknown} {which}; {cause}")
-        key = str(int(version)) if version else next(reversed(entry.versions))
-        if key not in entry.versions:
-            raise InferenceError(
-                Code.NOT_FOUND,
-                f"{unknown} version {key} is not found; it serves {', '.join(entry.versions)}",
-            )
-        return entry.versions[key]
+        advice = (
+            "; it has not been loaded" if name in self._folders else suggestion(name, self._folders)
+        )
+        raise InferenceError(
+            Code.NOT_FOUND, f"Request for unknown model: '{name}' is not found{advice}"
+        )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._folders
 
-    def versions(self, name: str) -> list[str]:
-        return list(self._entries[name].versions)
+    def all_served(self, name: str | None = None) -> Iterator[Served]:
+        """Each version of the model, or of every model."""
+        for key in sorted(self._entries) if name is None else [name]:
+            if current := self._entries[key].current:
+                yield from current.versions.values()
 
     async def is_model_ready(self, name: str, version: str) -> bool:
         try:
@@ -151,19 +164,33 @@ class Repository:
             return False
 
     async def wait_until_loaded(self, name: str, waiter: str) -> None:
-        if name in self._entries and name != waiter and not self._chain(name, waiter):
-            self._entries[waiter].called.add(name)
-            await self._entries[name].settled.wait()
+        entry = self._entries.get(name)
+        if entry and entry.loads and not entry.current:
+            with contextlib.suppress(InferenceError):
+                async with self._waiting(waiter, name), entry.lock:
+                    pass
 
     async def is_ready(self) -> bool:
-        if self.closing or not self._loaded:
+        if self.closing or not self._started:
             return False
-        if not self._strict_readiness:
+        if not self.control.strict_readiness:
             return True
-        return all(status.state is State.READY for status in await self.index())
+        # Whoever asks for a load is told how it went, and the other models are still to be served.
+        if any(e.required and e.failure and not e.current for e in self._entries.values()):
+            return False
+        return all(await asyncio.gather(*(s.servable.is_ready() for s in self.all_served())))
 
     async def index(self) -> list[Status]:
-        statuses = list(self._load_statuses())
+        if self.control.mode is Mode.EXPLICIT:
+            with contextlib.suppress(StartupError):
+                await self._scan()
+        statuses = [
+            status
+            for name in sorted({*self._folders, *self._entries})
+            for status in (
+                self._entries[name].statuses() if name in self._entries else [Status(name)]
+            )
+        ]
         ready = await asyncio.gather(
             *(self.is_model_ready(status.name, status.version) for status in statuses)
         )
@@ -178,88 +205,50 @@ class Repository:
         """Set the next time that a model loads, loses an instance or regains one."""
         return self._changed
 
-    def _load_statuses(self) -> Iterator[Status]:
-        for name, entry in self._entries.items():
-            state = State.READY if entry.settled.is_set() else State.LOADING
-            if entry.failure:
-                state = State.UNAVAILABLE
-            for version in map(str, entry.source.versions) if entry.source else [""]:
-                yield Status(name, version, state, printable(str(entry.failure or "")))
-
-    def _read(self, name: str, entry: _Entry) -> None:
-        try:
-            if len(entry.folders) > 1:
-                places = " and ".join(map(str, entry.folders))
-                raise LoadError(f"model appears in two or more repositories: {places}")
-            [folder] = entry.folders
-            if stray := misplaced_config(folder):
-                warning = f"{stray} is not read; a config must be at {folder / CONFIG_NAME}"
-                log_for_model(name, logging.WARNING, warning)
-            entry.source = read_source(name, folder, self._options)
-        except Exception as error:
-            self._settle(name, entry, _as_load_error(error))
-
-    async def _load(self, name: str, entry: _Entry, source: Source) -> None:
-        try:
-            if cycle := self._chain(name, name):
-                problem = ConfigError(
-                    f"ensembles contain each other: {cycle}", "ensemble_scheduling"
-                )
-                raise source.file.locate(problem)
-            for member in source.members:
-                if member in self._entries:
-                    await self._entries[member].settled.wait()
-            log_for_model(name, logging.INFO, "loading")
-            started = time.monotonic()
-            entry.versions = await self._loader.load(source, self._entries)
-        except Exception as error:
-            self._settle(name, entry, _as_load_error(error))
-            await source.stop()
-        else:
-            self._newest[name] = next(reversed(entry.versions.values())).servable
-            self._settle(name, entry, None)
-            settled = sum(other.settled.is_set() for other in self._entries.values())
-            seconds = time.monotonic() - started
-            progress = f"loaded in {seconds:.1f} s ({settled} of {len(self._entries)})"
-            log_for_model(name, logging.INFO, progress)
-
-    def _settle(self, name: str, entry: _Entry, failure: LoadError | None) -> None:
-        if failure:
-            log_for_model(name, logging.ERROR, f"failed to load: {failure}")
-        entry.failure = failure
-        entry.settled.set()
-        self._announce()
-
-    def _chain(self, start: str, end: str) -> str | None:
-        """How the load of one model waits for that of another, if it does."""
-        paths, seen = [[start]], set()
-        while paths:
-            path = paths.pop()
-            entry = self._entries.get(path[-1])
-            for member in entry.needs() if entry else ():
-                if member == end:
-                    return " -> ".join([*path, member])
-                if member not in seen:
-                    seen.add(member)
-                    paths.append([*path, member])
-        return None
-
-    async def _report_progress(self) -> None:
-        started = time.monotonic()
-        while True:
-            await asyncio.sleep(_PROGRESS_SECONDS)
-            pending = [name for name, e in self._entries.items() if not e.settled.is_set()]
-            _log.info(
-                "still loading after %.0f s: %s", time.monotonic() - started, ", ".join(pending)
+    def _require_control(self, name: str) -> None:
+        if self.control.mode is not Mode.EXPLICIT:
+            raise InferenceError(
+                Code.UNAVAILABLE,
+                "explicit model load / unload is not allowed if polling is enabled; the control "
+                f"mode is {self.control.mode}, and it needs --model-control-mode=explicit",
             )
+        if self.closing:
+            raise InferenceError(Code.UNAVAILABLE, "the server is shutting down")
+        check_name(name)
+
+    @contextlib.asynccontextmanager
+    async def _waiting(self, caller: str, name: str) -> AsyncIterator[None]:
+        """Note that a model which is loading waits for another, unless that would never end."""
+        entry = self._entries.get(caller)
+        if entry is None or not entry.lock.locked():
+            yield
+            return
+        if caller == name or self._roster.chain(name, caller):
+            raise invalid(
+                f"'{caller}' is loading, and cannot wait for '{name}', which waits for it"
+            )
+        entry.waits_for.add(name)
+        try:
+            async with self._loader.spare_slot():
+                yield
+        finally:
+            entry.waits_for.discard(name)
+
+    def _unknown(self, name: str) -> InferenceError:
+        return InferenceError(
+            Code.NOT_FOUND,
+            f"failed to load '{name}', failed to poll from model repository: no folder has that "
+            f"name{suggestion(name, self._folders)}",
+        )
+
+    def _new_update(self, folders: Folders) -> Update:
+        return Update(self._roster, self._loader, self._options, folders)
+
+    async def _scan(self) -> Folders:
+        control = self.control
+        self._folders = await asyncio.to_thread(find_models, control.paths, control.lone_name)
+        return self._folders
 
     def _announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
-
-
-def _as_load_error(error: Exception) -> LoadError:
-    """Whatever goes wrong with one model, the others are still to be served."""
-    if isinstance(error, LoadError):
-        return error
-    return LoadError(f"{describe(error)}\n{''.join(traceback.format_exception(error)).rstrip()}")

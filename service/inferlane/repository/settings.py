@@ -36,6 +36,17 @@ def flag(config: ModelConfig, key: str) -> bool:
 
 def check_settings(config: ModelConfig, spec: ModelSpec) -> list[ConfigError]:
     """Raises for a setting that cannot work, and returns warnings of those that do nothing."""
+    if spec.cached and (spec.decoupled or spec.sequences):
+        kind = "decoupled" if spec.decoupled else "sequence"
+        problem = f"Response cache does not currently support a {kind} model; turn it off"
+        raise ConfigError(problem, "response_cache")
+    for key, is_set in (
+        (MERGE_REQUESTS, spec.merge_requests),
+        (ISOLATE_FAILURES, spec.isolate_failures),
+    ):
+        if is_set and spec.sequences:
+            problem = f"{key} cannot be used: each request of a sequence model has its own state"
+            raise ConfigError(problem, "parameters", key)
     if spec.steps:
         idle = dict.fromkeys(_KEYS, "on an ensemble; set it on the members")
     elif spec.backend == PYTHON:

@@ -9,20 +9,19 @@ from pathlib import Path
 from inferlane.core import datatypes
 from inferlane.core.errors import ConfigError, LoadError
 from inferlane.core.spec import (
-    DEFAULT_QUEUE_BYTES,
-    BatchPolicy,
     InstanceKind,
     InstanceSpec,
     ModelSpec,
-    QueuePolicy,
     Shape,
     StepSpec,
     TensorSpec,
     show,
 )
-from inferlane.repository import settings
+from inferlane.repository import files, settings
 from inferlane.repository.backends import ENSEMBLE
 from inferlane.repository.config_json import to_json
+from inferlane.repository.queue_specs import batch_policy, queue_policy
+from inferlane.repository.sequence_specs import sequence_policy
 from inferlane_protocol import model_config_pb2 as pb
 
 _KINDS: dict[int, InstanceKind] = {
@@ -46,6 +45,7 @@ def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelS
         file=file,
         instances=_instances(config),
         worker_group=settings.text(config, settings.WORKER_GROUP),
+        environment=files.environment(settings.text(config, files.ENVIRONMENT), folder),
         merge_requests=settings.flag(config, settings.MERGE_REQUESTS),
         isolate_failures=settings.flag(config, settings.ISOLATE_FAILURES),
         config_json=to_json(config),
@@ -55,21 +55,16 @@ def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelS
 def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size cannot be negative; 0 turns it off", "max_batch_size")
-    queue = config.dynamic_batching.default_queue_policy
-    rejects_late = queue.timeout_action == queue.REJECT  # DELAY still answers them
     return replace(
         placement,
         max_batch_size=config.max_batch_size,
-        inputs=_tensors("input", config.input),
-        outputs=_tensors("output", config.output),
+        inputs=_tensors("input", config.input, placement.folder),
+        outputs=_tensors("output", config.output, placement.folder),
         decoupled=config.model_transaction_policy.decoupled,
-        batching=_batching(config),
-        queue=QueuePolicy(
-            settings.positive_integer(config, settings.MAX_QUEUE_BYTES, DEFAULT_QUEUE_BYTES),
-            queue.max_queue_size,
-            queue.default_timeout_microseconds if rejects_late else 0,
-            queue.allow_timeout_override and rejects_late,
-        ),
+        batching=batch_policy(config),
+        queue=queue_policy(config),
+        sequences=sequence_policy(config, placement.folder),
+        cached=config.response_cache.enable,
         steps=_steps(config) if config.platform == ENSEMBLE else (),
         max_inflight_steps=config.ensemble_scheduling.max_inflight_requests,
         config_json=to_json(config),
@@ -90,7 +85,7 @@ def _instances(config: pb.ModelConfig) -> tuple[InstanceSpec, ...]:
 
 
 def _tensors(
-    kind: str, declared: Sequence[pb.ModelInput | pb.ModelOutput]
+    kind: str, declared: Sequence[pb.ModelInput | pb.ModelOutput], folder: Path
 ) -> dict[str, TensorSpec]:
     tensors: dict[str, TensorSpec] = {}
     for index, tensor in enumerate(declared):
@@ -111,6 +106,9 @@ def _tensors(
                     "the same number of elements, before and after each -1",
                     *(kind, index, "reshape"),
                 )
+        labels: tuple[str, ...] = ()
+        if isinstance(tensor, pb.ModelOutput) and tensor.label_filename:
+            labels = files.labels(folder / tensor.label_filename, kind, index, "label_filename")
         tensors[tensor.name] = TensorSpec(
             tensor.name,
             datatypes.from_config_name(pb.DataType.Name(tensor.data_type)),
@@ -118,6 +116,7 @@ def _tensors(
             reshape,
             optional=isinstance(tensor, pb.ModelInput) and tensor.optional,
             ragged=isinstance(tensor, pb.ModelInput) and tensor.allow_ragged_batch,
+            labels=labels,
         )
     return tensors
 
@@ -136,24 +135,6 @@ def _fixed_runs(shape: Shape) -> list[int]:
     """The number of elements between each wildcard and the next."""
     cuts = [-1, *(axis for axis, size in enumerate(shape) if size == -1), len(shape)]
     return [math.prod(shape[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
-
-
-def _batching(config: pb.ModelConfig) -> BatchPolicy | None:
-    if not config.HasField("dynamic_batching"):
-        return None
-    batching = config.dynamic_batching
-    for size in batching.preferred_batch_size:
-        if not 1 <= size <= config.max_batch_size:
-            raise ConfigError(
-                f"preferred_batch_size {size} must be between 1 and max_batch_size, "
-                f"which is {config.max_batch_size}",
-                *("dynamic_batching", "preferred_batch_size"),
-            )
-    return BatchPolicy(
-        max(config.max_batch_size, 1),
-        frozenset(batching.preferred_batch_size),
-        batching.max_queue_delay_microseconds / 1e6,
-    )
 
 
 def _steps(config: pb.ModelConfig) -> tuple[StepSpec, ...]:

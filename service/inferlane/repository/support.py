@@ -9,7 +9,6 @@ from inferlane_protocol.model_config_pb2 import ModelConfig
 
 # Ignoring these would change answers.
 _REFUSED = {
-    "sequence_batching": "a sequence's requests could reach different instances",
     "model_repository_agents": "the model's files would be used unchecked and unchanged",
 }
 
@@ -17,11 +16,6 @@ _IGNORED = (
     "batch_input",
     "batch_output",
     "cc_model_filenames",
-    "dynamic_batching.default_priority_level",
-    "dynamic_batching.default_queue_policy.timeout_action",
-    "dynamic_batching.preserve_ordering",
-    "dynamic_batching.priority_levels",
-    "dynamic_batching.priority_queue_policy",
     "ensemble_scheduling.step.model_namespace",
     "input.is_non_linear_format_io",
     "input.is_shape_tensor",
@@ -30,7 +24,6 @@ _IGNORED = (
     "instance_group.profile",
     "instance_group.rate_limiter",
     "instance_group.secondary_devices",
-    "metric_tags",
     "model_metrics",
     "model_operations",
     "optimization.cuda",
@@ -41,8 +34,6 @@ _IGNORED = (
     "optimization.priority",
     "output.is_non_linear_format_io",
     "output.is_shape_tensor",
-    "output.label_filename",
-    "response_cache.enable",
     "runtime",
 )
 
@@ -80,12 +71,6 @@ def check_support(config: ModelConfig) -> None:
     for field, consequence in _REFUSED.items():
         if any(_uses(config, [field])):
             raise ConfigError(f"{field} is not supported, and without it {consequence}", field)
-    if "EXECUTION_ENV_PATH" in config.parameters:
-        raise ConfigError(
-            "EXECUTION_ENV_PATH is not supported, and the model could behave differently with "
-            "other packages; install them beside inferlane and remove the parameter",
-            *("parameters", "EXECUTION_ENV_PATH"),
-        )
 
 
 def _uses(message: Any, names: list[str]) -> Iterator[tuple[str | int, ...]]:

@@ -6,10 +6,11 @@ import numpy as np
 
 from inferlane.core import datatypes, strings
 from inferlane.core.errors import ConfigError, InferenceError
-from inferlane.core.request import Request, Tensor
+from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
 from inferlane.core.spec import ModelSpec, show
 from inferlane.pool.warmup import Warmup
 from inferlane.scheduling.inputs import InputChecker
+from inferlane.scheduling.sequence_inputs import SequenceInputs
 from inferlane_protocol import model_config_pb2 as pb
 
 _FOLDER = "warmup"
@@ -19,13 +20,31 @@ def build_warmups(config: pb.ModelConfig, spec: ModelSpec) -> list[Warmup]:
     warmups = []
     for index, sample in enumerate(config.model_warmup):
         try:
-            request = Request([_tensor(n, sample.inputs[n], spec) for n in sorted(sample.inputs)])
-            InputChecker(spec).accept(request)
+            request = _request(
+                [_tensor(n, sample.inputs[n], spec) for n in sorted(sample.inputs)], spec
+            )
         except (ValueError, InferenceError) as error:
             problem = str(error).removeprefix("[request id: <id_unknown>] ")
             raise ConfigError(f"warmup '{sample.name}': {problem}", "model_warmup", index) from None
         warmups.append(Warmup(sample.name, request, sample.batch_size or 1, sample.count or 1))
     return warmups
+
+
+def _request(tensors: list[Tensor], spec: ModelSpec) -> Request:
+    request = Request(
+        [tensor for tensor in tensors if tensor.name in spec.inputs or not spec.sequences]
+    )
+    InputChecker(spec).accept(request)
+    if spec.sequences:  # a sample may give its own controls and state
+        request.correlation_id, request.flags = 1, SEQUENCE_START | SEQUENCE_END
+        added = SequenceInputs(spec, spec.sequences)
+        added.complete(request, added.initial_state())
+        given = {tensor.name: tensor for tensor in tensors if tensor.name not in spec.inputs}
+        request.inputs = [given.pop(tensor.name, tensor) for tensor in request.inputs]
+        request.outputs += tuple({s.output for s in spec.sequences.states} - {*request.outputs})
+        if given:
+            raise ValueError(f"the model has no input '{next(iter(given))}'")
+    return request
 
 
 def _tensor(name: str, source: pb.ModelWarmup.Input, spec: ModelSpec) -> Tensor:

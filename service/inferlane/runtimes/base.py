@@ -1,11 +1,12 @@
 """What a lane and a runtime expect of each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from inferlane.core.arrays import Array
 from inferlane.core.errors import InferenceError
+from inferlane.core.model_metrics import FamilyHandle, Kind
 from inferlane.core.request import Parameter
 from inferlane.core.spec import InstanceKind
 from inferlane.devices.registry import Devices
@@ -68,6 +69,10 @@ class Task(Protocol):
     @property
     def call_ids(self) -> list[int]: ...
 
+    @property
+    def keepsake(self) -> object:
+        """What `reschedule` was given, the last time that the request ran."""
+
     def take_inputs(self) -> NamedArrays:
         """The inputs, private to the runtime. The task lets go of them."""
 
@@ -85,6 +90,9 @@ class Task(Protocol):
         Without `flush` it leaves with the end of the batch. The outputs may be overwritten as
         soon as this returns, except those in `header.keep`, which change hands.
         """
+
+    def reschedule(self, keepsake: object) -> None:
+        """Have the request run again, unless it has ended. Call it before `execute` returns."""
 
     def abandon(self, error: InferenceError) -> None:
         """End with an error without waiting for any lock, as a finalizer must."""
@@ -169,6 +177,13 @@ class Services(Protocol):
     def call(self, call: Outgoing) -> Incoming: ...
 
     def is_model_ready(self, name: str, version: str) -> bool: ...
+
+    def load_model(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
+        """Like the next two, it raises InferenceError if the server refuses."""
+
+    def unload_model(self, name: str, dependents: bool) -> None: ...
+
+    def declare_family(self, name: str, description: str, kind: Kind) -> FamilyHandle: ...
 
 
 RuntimeFactory: TypeAlias = Callable[[Instance, Services], Runtime]

@@ -18,6 +18,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from inferlane.runtimes.sources import ExactLoader, import_exactly_from
+
 _MARK = "__inferlane_namespace__"
 _INSTALLED = tuple(sys.path)
 _numbers = itertools.count(1)
@@ -28,6 +30,7 @@ _import_module = importlib.import_module
 
 class Namespace:
     def __init__(self, file: Path, owner: object = None) -> None:
+        import_exactly_from(file.parent.parent)
         self.owner = owner
         self.package = f"_inferlane_model_{next(_numbers)}"
         self.builtins = {**vars(builtins), "__import__": self._import, _MARK: self}
@@ -54,6 +57,13 @@ class Namespace:
         with self.loading():
             loader.exec_module(module)
         return module
+
+    def close(self) -> None:
+        """The worker may outlive the model, whose globals must not."""
+        with _loading:
+            del _namespaces[self.package]
+            for name in [name for name in list(sys.modules) if name.split(".")[0] == self.package]:
+                del sys.modules[name]
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -86,7 +96,7 @@ class Namespace:
         return top in self._owned
 
     def find(self, name: str) -> ModuleSpec | None:
-        others = [other for other in _namespaces.values() if other._folder != self._folder]
+        others = [other for other in list(_namespaces.values()) if other._folder != self._folder]
         path = [
             entry
             for entry in sys.path
@@ -148,7 +158,7 @@ def _import_module_for_caller(name: str, package: str | None = None) -> ModuleTy
     return _import_module(name, package)
 
 
-class _PrivateLoader(SourceFileLoader):
+class _PrivateLoader(ExactLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = _namespaces[self.name.partition(".")[0]].builtins
         super().exec_module(module)

@@ -38,7 +38,7 @@ def next_batch(waiting: Iterable[W], policy: BatchPolicy, now: float) -> Candida
     if not jobs:
         return None
     closed = closed or rows >= limit
-    due = jobs[0].arrived + policy.max_delay
+    due = min([job.arrived for job in jobs]) + policy.max_delay
     overdue = policy.max_delay > 0 and now >= due
     if preferred_count and not overdue:
         return Candidate(jobs[:preferred_count], now, True)

@@ -56,13 +56,8 @@ class Route:
 
 
 def plan_route(
-    ensemble: ModelSpec,
-    members: Sequence[Servable],
-    leaves: Sequence[frozenset[Servable]],
-    graph: Graph,
-    outputs: Sequence[str],
+    ensemble: ModelSpec, members: Sequence[Servable], graph: Graph, outputs: Sequence[str]
 ) -> Route:
-    """`leaves` has, for each step, the models that it comes down to."""
     readers = Counter(outputs)
     needed = []
     for index in reversed(graph.order):
@@ -88,7 +83,7 @@ def plan_route(
         if member.decoupled:
             stage.stream = step
             later = (other for other in needed if graph.depth[other] > graph.depth[index])
-            stage.stream_recurs = any(leaves[index] & leaves[other] for other in later)
+            stage.stream_recurs = any(step.model.leaves & members[other].leaves for other in later)
             stages.append(Stage())
             continue
         stage.steps.append(step)

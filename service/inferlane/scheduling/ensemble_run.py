@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from inferlane.core.errors import InferenceError
 from inferlane.core.request import Call, Deliver, Request, Response, Tensor
+from inferlane.core.statistics import Phases
 from inferlane.scheduling.ensemble_route import Edge, Route, Step
 
 # Of one stream's responses in later steps, so that a lone client cannot overflow their queues.
@@ -20,6 +21,7 @@ class Journey:
     request: Request
     turn: int  # spreads requests over the workers that could run them
     max_inflight: int
+    spent: Phases
 
     def submit(self, step: Step, values: dict[str, Tensor], deliver: Deliver) -> Call:
         request = self.request
@@ -36,9 +38,11 @@ class Journey:
             request.correlation_id,
             request.flags,
             request.timeout_us,
+            request.priority,
             request.waiter,
             home,
             keep,
+            self.spent,
         )
         return step.model.submit(member_request, deliver)
 

@@ -1,19 +1,24 @@
-"""A model's queue: admits requests, and hands them to whichever of its lanes is free."""
+"""A model as its callers see it: admits requests, and hands its queue's batches to its lanes."""
 
 import asyncio
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Deliver, Request, Response
+from inferlane.core.request import Deliver, Request, Response, Servable
 from inferlane.core.spec import ModelSpec
+from inferlane.core.statistics import Backlog, Failure, Statistics
+from inferlane.ipc.messages import Done
 from inferlane.pool.deadlock import would_deadlock
 from inferlane.pool.job import Batch, Job
 from inferlane.pool.lane import Lane
-from inferlane.scheduling.batcher import next_batch
 from inferlane.scheduling.inputs import InputChecker
+from inferlane.scheduling.ordering import Ordering
 from inferlane.scheduling.outputs import OutputChecker
+from inferlane.scheduling.priority_queue import PriorityQueue
+from inferlane.scheduling.queue import Queue, full
+from inferlane.scheduling.sequence_queue import SequenceQueue
 
 MAX_OPEN_REQUESTS = 65_536
 
@@ -32,46 +37,57 @@ class ScheduledModel:
         self,
         spec: ModelSpec,
         lanes: Sequence[Lane],
+        statistics: Statistics,
         *,
         strict_outputs: bool,
         on_change: Callable[[], None],
     ) -> None:
         self.spec = spec
-        self.homes: frozenset[Hashable] = frozenset(x.worker for x in lanes if x.worker.shared)
+        self.statistics = statistics
+        self.leaves: frozenset[Hashable] = frozenset([self])
+        # A sequence stays on its instance, so no caller may choose the worker.
+        self.homes: frozenset[Hashable] = frozenset(
+            lane.worker for lane in lanes if lane.worker.shared and not spec.sequences
+        )
         self._lanes = deque(lanes)
+        self._queue: Queue = (SequenceQueue if spec.sequences else PriorityQueue)(spec, lanes, self)
+        self._ordering = Ordering(self._pass_on) if spec.queue.preserve_ordering else None
         self._on_change = on_change
         self._inputs = InputChecker(spec)
         self._outputs = OutputChecker(spec, strict_outputs)
         self._loop = asyncio.get_running_loop()
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._again: deque[list[Job]] = deque()
         self._open: set[Job] = set()
         self._open_bytes = 0
         self._wakeup: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0.0
         self._any_broken = False
-        self._one_worker = len({lane.worker for lane in lanes}) == 1
+        self._predecessor: ScheduledModel | None = None
+        self._successor: ScheduledModel | None = None
+        self._drained: asyncio.Event | None = None
         self._sends_ahead = len(lanes) == 1 and spec.batching is None
         self._overlaps = any(lane.overlaps for lane in lanes)
         for lane in lanes:
             lane.owner = self
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
+        if self._predecessor and (earlier := self._predecessor._claimant(request)):
+            return earlier.submit(request, deliver)
         rows, batch_key, _, _ = self._inputs.accept(request)
         nbytes = sum([tensor.nbytes for tensor in request.inputs])
         job = Job(self, request, deliver, rows, nbytes, batch_key)
-        self._admit(job)
+        try:
+            self._admit(job)
+        except InferenceError:
+            self.statistics.failed(job.arrived, Failure.REJECTED)
+            raise
         self._open.add(job)
         self._open_bytes += nbytes
-        self._waiting[job] = None
         if self.spec.batching is None:
             self.dispatch()
-            return job
-        job.arrived = time.monotonic()
-        if timeout := self._timeout_of(request):
-            job.timer = self._loop.call_later(timeout, self._expire, job)
-        # At the end of the turn, so that requests that arrive together leave together.
-        self._wakeup = self._wakeup or self._loop.call_soon(self._wake)
+        else:  # so that requests that arrive together leave together
+            self.dispatch_soon()
         return job
 
     async def is_ready(self) -> bool:
@@ -80,24 +96,57 @@ class ScheduledModel:
             return bool(up)
         return all(await asyncio.gather(*(lane.is_ready() for lane in up)))
 
+    def backlog(self) -> Backlog:
+        sent_ahead = (batch.jobs for lane in self._lanes for batch in list(lane.batches)[1:])
+        waiting = len(self._queue) + sum(map(len, (*self._again, *sent_ahead)))
+        return Backlog(waiting, self._open_bytes)
+
+    def succeed(self, predecessor: Servable) -> None:
+        if isinstance(predecessor, ScheduledModel) and predecessor.spec.sequences:
+            self._predecessor, predecessor._successor = predecessor, self
+
+    async def drained(self) -> None:
+        if self._predecessor:  # requests reach it through this one
+            await self._predecessor.drained()
+        self._drained = self._drained or asyncio.Event()
+        while self._open or (self._successor and self._queue.sequences):
+            self._drained.clear()
+            await self._drained.wait()
+        if self._successor:
+            self._successor._predecessor = None
+            self._successor = None
+
     def dispatch(self) -> None:
-        while (self._waiting or self._again) and self._dispatch_one():
+        while (self._queue or self._again) and self._dispatch_one():
             pass
+        if self._drained:
+            self._drained.set()
+
+    def dispatch_soon(self, seconds: float = 0.0) -> None:
+        if not seconds:
+            self._wakeup = self._wakeup or self._loop.call_soon(self._wake)
+            return
+        due = time.monotonic() + seconds
+        if self._timer is None or due < self._timer_due - 0.001:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_later(seconds, self._on_timer), due
 
     def lanes_for(self, job: Job) -> Sequence[Lane]:
-        home = job.request.home
-        return self._lanes if home is None else [x for x in self._lanes if x.worker is home]
+        return self._queue.lanes_for(job)
 
     def on_response(self, job: Job, response: Response) -> None:
-        deliver = job.deliver
-        rows = None if self.spec.decoupled or not job.request.inputs else job.rows
-        if response.final:
-            self._end(job)
-        if deliver is None:
-            return
-        if response.outputs and (error := self._outputs.check(response.outputs, rows)):
-            response = Response(error=error, final=response.final)
-        deliver(response)
+        if response.outputs is not None and job.deliver:
+            rows = None if self.spec.decoupled or not job.request.inputs else job.rows
+            try:
+                self._queue.on_answer(job, response)
+                self._outputs.check(response.outputs, rows)
+            except InferenceError as error:
+                response = Response(error=error.with_traceback(None), final=response.final)
+        if response.error:
+            cancelled = response.error.code is Code.CANCELLED
+            job.failure = job.failure or (Failure.CANCELED if cancelled else Failure.BACKEND)
+        (self._ordering.pass_on if self._ordering else self._pass_on)(job, response)
 
     def withdraw(self, job: Job) -> None:
         self._end(job)
@@ -107,39 +156,54 @@ class ScheduledModel:
             if job.cancelled:
                 self._end(job)
         self._again.appendleft(jobs)
-        self._wakeup = self._wakeup or self._loop.call_soon(self._wake)
+        self.dispatch_soon()
+
+    def on_done(self, batch: Batch, done: Done) -> None:
+        rows, output_seconds = 0, 0.0
+        for job in batch.jobs:
+            rows += 0 if job.failure else job.rows
+            output_seconds += job.times[3] if job.times else 0.0
+        if rows:
+            infer_seconds = max(done.seconds - done.input_seconds - output_seconds, 0.0)
+            self.statistics.executed(rows, done.input_seconds, infer_seconds, output_seconds)
+        self._queue.on_done(batch)
+        self.dispatch()
 
     def on_lane_changed(self) -> None:
         self._any_broken = any(lane.broken for lane in self._lanes)
-        for job in [*(job for jobs in self._again for job in jobs), *self._waiting]:
+        self._queue.on_lanes_changed()
+        for job in [*(job for jobs in self._again for job in jobs), *self._queue]:
             if job in self._open and (error := self._unservable(job)):
                 job.fail(error)
         self.dispatch()
         self._on_change()
 
+    def _claimant(self, request: Request) -> "ScheduledModel | None":
+        if self._queue.claims(request):
+            return self
+        return self._predecessor._claimant(request) if self._predecessor else None
+
     def _admit(self, job: Job) -> None:
-        name, policy = self.spec.name, self.spec.queue
-        if self._open and self._open_bytes + job.nbytes > policy.max_bytes:
-            raise _full(
+        name, max_bytes = self.spec.name, self.spec.queue.max_bytes
+        if self._open and self._open_bytes + job.nbytes > max_bytes:
+            raise full(
                 f"model '{name}' holds {self._open_bytes} bytes of requests, and its parameter "
-                f"inferlane.max_queue_bytes is {policy.max_bytes}"
+                f"inferlane.max_queue_bytes is {max_bytes}"
             )
         if len(self._open) >= MAX_OPEN_REQUESTS:
-            raise _full(f"model '{name}' holds {len(self._open)} requests")
-        if policy.max_waiting and len(self._waiting) >= policy.max_waiting:
-            self.dispatch()  # some of them may only be waiting for the end of this turn
-            if len(self._waiting) >= policy.max_waiting:
-                raise _full(f"model '{name}' has a max_queue_size of {policy.max_waiting}")
+            raise full(f"model '{name}' holds {len(self._open)} requests")
         if self._any_broken and (error := self._unservable(job)):
             raise error
-        if isinstance(waiter := job.request.waiter, Batch):
-            if would_deadlock(waiter, self.lanes_for(job)):
-                raise InferenceError(
-                    Code.UNAVAILABLE,
-                    f"the call from '{waiter.lane.spec.name}' would deadlock: every instance of "
-                    f"'{name}' is waiting for it, directly or through other models. Break the "
-                    "cycle, or raise the count in instance_group",
-                )
+        waiter = job.request.waiter
+        if isinstance(waiter, Batch) and would_deadlock(waiter, self.lanes_for(job)):
+            raise InferenceError(
+                Code.UNAVAILABLE,
+                f"the call from '{waiter.lane.spec.name}' would deadlock: every instance of "
+                f"'{name}' is waiting for it, directly or through other models. Break the "
+                "cycle, or raise the count in instance_group",
+            )
+        self._queue.add(job)
+        if isinstance(waiter, Batch):
             waiter.awaited.add(job)
 
     def _unservable(self, job: Job) -> InferenceError | None:
@@ -148,13 +212,12 @@ class ScheduledModel:
             return None
         return InferenceError(Code.UNAVAILABLE, f"model '{self.spec.name}' {lanes[0].broken}")
 
-    def _timeout_of(self, request: Request) -> float:
-        policy = self.spec.queue
-        timeouts = (policy.timeout_us, request.timeout_us if policy.allow_timeout_override else 0)
-        return min((us for us in timeouts if us > 0), default=0) / 1e6
-
-    def _expire(self, job: Job) -> None:
-        job.fail(InferenceError(Code.UNAVAILABLE, "Request timeout expired"))
+    def _pass_on(self, job: Job, response: Response) -> None:
+        deliver = job.deliver
+        if response.final:
+            self._end(job)
+        if deliver:
+            deliver(response)
 
     def _end(self, job: Job) -> None:
         job.deliver = None
@@ -162,15 +225,35 @@ class ScheduledModel:
             return
         self._open.remove(job)
         self._open_bytes -= job.nbytes
-        self._waiting.pop(job, None)
-        if job.timer:
-            job.timer.cancel()
-        if isinstance(waiter := job.request.waiter, Batch):
-            waiter.awaited.discard(job)
-        job.request.inputs = []  # frees their buffers, whoever still holds the job
+        self._record(job)
+        request = job.request
+        if isinstance(request.waiter, Batch):
+            request.waiter.awaited.discard(job)
+        self._queue.remove(job)
+        request.inputs = []  # frees their buffers, whoever still holds the job
+        if self._ordering:
+            self._ordering.leave(job)
+        if self._drained:
+            self._drained.set()
+
+    def _record(self, job: Job) -> None:
+        statistics = self.statistics
+        if job.failure or job.times is None:
+            statistics.failed(job.arrived, job.failure or Failure.OTHER)
+            return
+        began, input_seconds, infer_seconds, output_seconds = job.times
+        statistics.succeeded(job.arrived, job.rows)
+        statistics.queue_seconds += began - job.arrived
+        statistics.compute.add(input_seconds, infer_seconds, output_seconds)
+        if spent := job.request.spent:
+            spent.add(input_seconds, infer_seconds, output_seconds)
 
     def _wake(self) -> None:
         self._wakeup = None
+        self.dispatch()
+
+    def _on_timer(self) -> None:
+        self._timer = None
         self.dispatch()
 
     def _dispatch_one(self) -> bool:
@@ -178,10 +261,14 @@ class ScheduledModel:
         if self._overlaps:  # an idle lane before one that only has room
             lanes = sorted(lanes, key=lambda lane: len(lane.batches))
         for lane in lanes:
-            if lane.up and self._has_room(lane) and (jobs := self._take_for(lane)):
+            if not (lane.up and self._has_room(lane)):
+                continue
+            if jobs := (self._again and self._take_again(lane)) or self._queue.take_for(lane):
                 if len(self._lanes) > 1:  # the lane that has rested longest goes first
                     self._lanes.remove(lane)
                     self._lanes.append(lane)
+                if self._ordering:
+                    self._ordering.enter(job for job in jobs if job in self._open)
                 lane.run(jobs)
                 return True
         return False
@@ -197,48 +284,11 @@ class ScheduledModel:
             and sent * lane.batches[-1].jobs[0].nbytes < _MAX_BYTES_SENT_AHEAD
         )
 
-    def _take_for(self, lane: Lane) -> list[Job]:
-        if self._again and (jobs := self._take_again(lane)):
-            return jobs
-        waiting: Iterable[Job] = self._waiting
-        if not self._one_worker:
-            waiting = (job for job in waiting if job.request.home in (None, lane.worker))
-        if (policy := self.spec.batching) is None:
-            for job in waiting:
-                del self._waiting[job]
-                return [job]
-            return []
-        now = time.monotonic()
-        candidate = next_batch(waiting, policy, now)
-        # A lane that is busy gains nothing from a batch that could still grow.
-        if candidate is None or (lane.batches and not candidate.closed):
-            return []
-        if candidate.due > now:
-            self._wake_after(candidate.due - now)
-            return []
-        for job in candidate.jobs:
-            del self._waiting[job]
-            if job.timer:
-                job.timer.cancel()
-        return candidate.jobs
-
     def _take_again(self, lane: Lane) -> list[Job]:
         for batch in list(self._again):
             jobs = [job for job in batch if job in self._open]
-            if all(job.request.home in (None, lane.worker) for job in jobs):
+            if all(lane in self.lanes_for(job) for job in jobs):
                 self._again.remove(batch)
                 if jobs:
                     return jobs
         return []
-
-    def _wake_after(self, seconds: float) -> None:
-        if self._timer is None:  # one that is set belongs to an older request, so it is sooner
-            self._timer = self._loop.call_later(seconds, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        self.dispatch()
-
-
-def _full(reason: str) -> InferenceError:
-    return InferenceError(Code.UNAVAILABLE, f"Exceeds maximum queue size: {reason}")

@@ -16,20 +16,20 @@ class OutputChecker:
         self._strict = strict
         self._warned: set[str] = set()
 
-    def check(self, outputs: Sequence[Tensor], rows: int | None) -> InferenceError | None:
-        """Undo `reshape`, and return the error that must replace the response, if any.
+    def check(self, outputs: Sequence[Tensor], rows: int | None) -> None:
+        """Undo `reshape`, and raise the InferenceError that must replace the response, if any.
 
         `rows` is None where a response need not have as many as its request.
         """
         spec = self._spec
         if len(outputs) > 1 and len({tensor.name for tensor in outputs}) != len(outputs):
             names = [tensor.name for tensor in outputs]
-            return self._error(f"has the same output twice in one response: {names}")
+            raise self._error(f"has the same output twice in one response: {names}")
         batch: Shape = ((-1 if rows is None else rows),) if spec.max_batch_size else ()
         for tensor in outputs:
             declared = spec.outputs[tensor.name]
-            if declared.reshape is not None and (error := self._restore(tensor, declared, batch)):
-                return error
+            if declared.reshape is not None:
+                self._restore(tensor, declared, batch)
             expected = batch + declared.dims
             if tensor.datatype == declared.datatype and fits(tensor.shape, expected):
                 continue
@@ -38,28 +38,27 @@ class OutputChecker:
                 f"but its config says {declared.datatype} {show(expected)}"
             )
             if self._strict:
-                return self._error(problem)
+                raise self._error(problem)
             if tensor.name not in self._warned:
                 self._warned.add(tensor.name)
                 advice = "It is sent as it is; --strict-outputs makes this an error"
                 log_for_model(
                     spec.name, logging.WARNING, f"model '{spec.name}' {problem}. {advice}"
                 )
-        return None
 
-    def _restore(self, tensor: Tensor, declared: TensorSpec, batch: Shape) -> InferenceError | None:
+    def _restore(self, tensor: Tensor, declared: TensorSpec, batch: Shape) -> None:
         assert declared.reshape is not None
         head, tail = tensor.shape[: len(batch)], tensor.shape[len(batch) :]
         if len(head) == len(batch):
             if fits(tail, declared.reshape):
                 tensor.shape = head + translate(tail, declared.reshape, declared.dims)
-                return None
+                return
             if fits(tail, declared.dims):
-                return None
+                return
             if -1 not in declared.dims and math.prod(tail) == math.prod(declared.dims):
                 tensor.shape = head + declared.dims
-                return None
-        return self._error(
+                return
+        raise self._error(
             f"returned output '{tensor.name}' with shape {show(tensor.shape)}, which cannot be "
             f"reshaped from {show(batch + declared.reshape)} to {show(batch + declared.dims)}"
         )

@@ -11,7 +11,7 @@ from typing import Any
 from inferlane.core.errors import Code, InferenceError
 from inferlane.devices.registry import Devices
 from inferlane.ipc import messages
-from inferlane.ipc.messages import Answer, AskLocal, AskReady, Cancel, Invoke, Reply, Throttle
+from inferlane.ipc.messages import Answer, AskLocal, Cancel, Invoke, Message, Reply, Throttle
 from inferlane.runtimes.base import Outgoing, Received
 from inferlane.worker.channel import Inbox, Outbox
 from inferlane.worker.tensors import Tensors
@@ -81,8 +81,9 @@ class Calls:
         self._shared = shared
         self._ids = itertools.count(1)
         self._open: dict[int, weakref.ref[Replies]] = {}
-        self._questions: dict[int, SimpleQueue[Any]] = {}
+        self._questions: dict[int, SimpleQueue[Answer]] = {}
         self._local: dict[tuple[str, str], bool] = {}
+        self._sent_local: dict[int, Invoke] = {}
 
     def invoke(self, call: Outgoing, lane_id: int | None) -> Replies:
         inputs = call.inputs
@@ -95,32 +96,47 @@ class Calls:
         call_id = next(self._ids)
         replies = Replies(call_id, self._inbox, self._outbox)
         self._open[call_id] = weakref.ref(replies)
-        self._outbox.send(
-            Invoke(
-                call_id,
-                call.model,
-                call.version,
-                call.request_id,
-                tensors,
-                call.outputs,
-                call.parameters,
-                call.correlation_id,
-                call.flags,
-                call.timeout_us,
-                call.streaming,
-                lane_id,
-                call.parents,
-                call.holds_lane,
-                local,
-            )
+        message = Invoke(
+            call_id,
+            call.model,
+            call.version,
+            call.request_id,
+            tensors,
+            call.outputs,
+            call.parameters,
+            call.correlation_id,
+            call.flags,
+            call.timeout_us,
+            call.streaming,
+            lane_id,
+            call.parents,
+            call.holds_lane,
+            local,
         )
+        if local:
+            self._sent_local[call_id] = message
+        self._outbox.send(message)
         return replies
 
-    def is_model_ready(self, model: str, version: str) -> bool:
-        return bool(self._ask(AskReady, model, version))
+    def ask(self, kind: Callable[..., Message], *fields: object) -> Any:
+        """Send a question and wait for its answer. Raises InferenceError if it is refused."""
+        question_id = next(self._ids)
+        answers = self._questions[question_id] = SimpleQueue()
+        self._outbox.send(kind(question_id, *fields))
+        _, value, error = self._inbox.take(answers)
+        if error is not None:
+            raise InferenceError(Code.INTERNAL, error)
+        return value
+
+    def on_elsewhere(self, call_id: int) -> None:
+        message = self._sent_local.pop(call_id)
+        self._local[message.model, message.version] = False
+        inputs = [self._tensors.evict(tensor) for tensor in message.inputs]
+        self._outbox.send(message._replace(inputs=inputs, local=False))
 
     def on_reply(self, reply: Reply) -> None:
         replies = (self._open.pop(reply.call_id) if reply.final else self._open[reply.call_id])()
+        self._sent_local.pop(reply.call_id, None)
         error = messages.read_error(reply.error)
         outputs = []
         for tensor in reply.outputs or ():
@@ -133,16 +149,10 @@ class Calls:
             replies.put(Received(outputs, reply.parameters, error, reply.final), cost)
 
     def on_answer(self, answer: Answer) -> None:
-        self._questions.pop(answer.question_id).put(answer.value)
+        self._questions.pop(answer.question_id).put(answer)
 
     def _is_local(self, model: str, version: str) -> bool:
         key = (model, version)
-        if key not in self._local and (local := self._ask(AskLocal, model, version)) is not None:
+        if key not in self._local and (local := self.ask(AskLocal, model, version)) is not None:
             self._local[key] = local
         return self._local.get(key, False)
-
-    def _ask(self, kind: type[AskReady | AskLocal], model: str, version: str) -> Any:
-        question_id = next(self._ids)
-        answer = self._questions[question_id] = SimpleQueue()
-        self._outbox.send(kind(question_id, model, version))
-        return self._inbox.take(answer)

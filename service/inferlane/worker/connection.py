@@ -40,6 +40,7 @@ class Connections:
         self._devices = devices
         self._lock = threading.Lock()
         self.forked = False
+        self.verbose = False
         os.register_at_fork(after_in_child=self._disown)
 
     def current(self) -> Connection:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
 from inferlane.core.errors import Code, InferenceError, LoadError, describe
@@ -27,7 +28,7 @@ class Lane:
         self.context = context
         self._instance = instance
         self._outbox = context.connection.outbox
-        self._done = functools.partial(self._outbox.send, Done(lane_id))
+        self._id = lane_id
         self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._initialized = False
         self._finalized = False
@@ -89,6 +90,7 @@ class Lane:
         self._outbox.send(answer)
 
     def _run(self, tasks: list[RequestTask]) -> None:
+        began, placing = monotonic(), 0.0
         runnable = []
         for task in tasks:
             if refusal := _CANCELLED if task.is_cancelled() else task.refusal:
@@ -97,18 +99,29 @@ class Lane:
                 runnable.append(task)
         if (merging := self._runtime.merging) is not Merging.NEVER:
             for group in partition(runnable, merging):
-                self._execute([MergedTask(group, self._instance, self.context)])
+                placing += self._execute([MergedTask(group, self._instance, self.context)], group)
         elif runnable:
-            self._execute(runnable)
-        self._runtime.when_finished(self._done)
+            placing = self._execute(runnable, runnable)
+        self._runtime.when_finished(
+            lambda: self._outbox.send(Done(self._id, placing, monotonic() - began))
+        )
 
-    def _execute(self, tasks: Sequence[RequestTask | MergedTask]) -> None:
+    def _execute(
+        self, tasks: Sequence[RequestTask | MergedTask], requests: list[RequestTask]
+    ) -> float:
+        """Returns the seconds that placing the inputs took."""
+        began = placed = monotonic()
         try:
             for task in tasks:
                 task.place_inputs(self._runtime.place)
+            placed = monotonic()
+            for request in requests:
+                if not request.began:  # or it was rescheduled, and its time runs on
+                    request.began, request.placed = began, placed
             self._runtime.execute(tasks)
         except BaseException as error:
             self._fail(tasks, error)
+        return placed - began
 
     def _fail(self, tasks: Sequence[Task], error: BaseException) -> None:
         self.context.services.log(logging.ERROR, f"a batch failed:\n{model_traceback(error)}")

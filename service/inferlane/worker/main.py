@@ -1,5 +1,6 @@
 """A worker's entry point, and the routing of its messages to its lanes."""
 
+import gc
 import os
 import socket
 import threading
@@ -73,6 +74,10 @@ class Worker:
                     task.cancel()
             case m.Answer():
                 self._connection.calls.on_answer(message)
+            case m.Elsewhere(call_id):
+                self._connection.calls.on_elsewhere(call_id)
+            case m.Verbosity(verbose):
+                self._connections.verbose = verbose
             case m.Open(question_id, lane_id, instance):
                 self._add_lane(lane_id, Instance(**instance)).open(question_id, self._runtimes)
             case m.Complete(question_id, lane_id, config_json):
@@ -87,20 +92,24 @@ class Worker:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
 
     def _run_batch(self, lane: Lane) -> None:
-        tasks = [RequestTask(submit, lane.context) for submit in self._batch]
+        tasks = []
+        for submit in self._batch:
+            if task := self._tasks.get(submit.call_id):
+                task.receive(submit)  # it was rescheduled
+            else:
+                task = self._tasks[submit.call_id] = RequestTask(submit, lane.context)
+            tasks.append(task)
         self._batch.clear()
-        for task in tasks:
-            self._tasks[task.header.call_id] = task
         lane.run(tasks)
 
     def _add_lane(self, lane_id: int, instance: Instance) -> Lane:
         services = LaneServices(
-            lane_id, instance.model, self._connections, self._devices, self._launch
+            lane_id, instance.model, self._connections, self._devices, self._launch.shared
         )
         context = TaskContext(self._connection, services, self._tasks)
         lane = self._lanes[lane_id] = Lane(lane_id, instance, context)
         if self._launch.shared:
-            threading.Thread(target=lane.serve, name=instance.name, daemon=True).start()
+            threading.Thread(target=_serve, args=([lane],), name=instance.name, daemon=True).start()
         else:
             self._for_main_thread.put(lane)
         return lane
@@ -109,6 +118,12 @@ class Worker:
         if self._lanes:  # the front end died
             process.end_process_group()
         self._for_main_thread.put(None)
+
+
+def _serve(lane: list[Lane]) -> None:
+    """In a list, so that the thread can let go of it: the worker may outlive the model."""
+    lane.pop().serve()
+    gc.collect()
 
 
 def main(platform: Platform | None = None, runtimes: RuntimeFactory = open_runtime) -> None:

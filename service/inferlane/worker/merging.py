@@ -31,6 +31,8 @@ def partition(tasks: Sequence[RequestTask], merging: Merging) -> list[list[Reque
 class MergedTask:
     """Implements `Task`, for a model that is not decoupled."""
 
+    keepsake = None
+
     def __init__(self, tasks: list[RequestTask], instance: Instance, context: TaskContext) -> None:
         self._tasks = tasks
         self._instance = instance
@@ -79,6 +81,9 @@ class MergedTask:
                 task.respond(None, parameters, error, flush=False)
         if flush:
             self._context.connection.outbox.flush()
+
+    def reschedule(self, keepsake: object) -> None:
+        raise AssertionError("the requests of a Python sequence model are never merged")
 
     def abandon(self, error: InferenceError) -> None:
         self._retry_in_halves()

@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections.abc import Mapping
 
+from inferlane.core.model_metrics import FamilyHandle, Kind, Labels
 from inferlane.devices.registry import Devices
-from inferlane.ipc.launch import Launch
-from inferlane.ipc.messages import Fatal, Log
+from inferlane.ipc import messages as m
 from inferlane.runtimes.base import Incoming, Outgoing
 from inferlane.worker.connection import Connections
 
@@ -14,19 +15,18 @@ _EXIT_DEVICE_FAULT = 70
 
 class LaneServices:
     def __init__(
-        self, lane_id: int, model: str, connections: Connections, devices: Devices, launch: Launch
+        self, lane_id: int, model: str, connections: Connections, devices: Devices, shared: bool
     ) -> None:
         self._lane_id = lane_id
         self._model = model
         self._connections = connections
-        self._lowest_level = logging.DEBUG if launch.verbose else logging.INFO
         self._warned: set[str] = set()
         self.devices = devices
-        self.shares_worker = launch.shared
+        self.shares_worker = shared
 
     def log(self, level: int, text: str, *, wait: bool = True) -> None:
-        if level >= self._lowest_level:
-            self._connections.current().outbox.send(Log(self._model, level, text), wait=wait)
+        if level > logging.DEBUG or self._connections.verbose:
+            self._connections.current().outbox.send(m.Log(self._model, level, text), wait=wait)
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < 100:
@@ -38,10 +38,45 @@ class LaneServices:
         return self._connections.current().calls.invoke(call, lane_id)
 
     def is_model_ready(self, name: str, version: str) -> bool:
-        return self._connections.current().calls.is_model_ready(name, version)
+        return bool(self._connections.current().calls.ask(m.AskReady, name, version))
+
+    def load_model(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
+        self._connections.current().calls.ask(m.Load, self._model, name, config, dict(files))
+
+    def unload_model(self, name: str, dependents: bool) -> None:
+        self._connections.current().calls.ask(m.Unload, self._model, name, dependents)
+
+    def declare_family(self, name: str, description: str, kind: Kind) -> FamilyHandle:
+        return _RemoteFamily(self._connections, name, description, kind)
 
     def exit_if_device_faulted(self) -> None:
         """After an illegal address or a device assert, only a new process can use the GPU."""
         if fault := self.devices.fault():
-            self._connections.current().outbox.send(Fatal(f"lost its GPU context ({fault})"))
+            self._connections.current().outbox.send(m.Fatal(f"lost its GPU context ({fault})"))
             os._exit(_EXIT_DEVICE_FAULT)
+
+
+class _RemoteFamily:
+    """Implements `FamilyHandle` for a family that the front end keeps."""
+
+    _declaration: int | None = None
+
+    def __init__(self, connections: Connections, name: str, description: str, kind: Kind) -> None:
+        self.kind = kind
+        self._name = name
+        self._connections = connections
+        self._origin = connections.current()
+        self._declaration = self._origin.calls.ask(m.DeclareFamily, name, description, int(kind))
+
+    def open(self, labels: Labels, bounds: tuple[float, ...]) -> None:
+        self._connections.current().outbox.send(m.OpenSeries(self._name, labels, bounds))
+
+    def update(self, labels: Labels, value: float, replace: bool) -> None:
+        self._connections.current().outbox.send(m.UpdateSeries(self._name, labels, value, replace))
+
+    def read(self, labels: Labels) -> float:
+        return float(self._connections.current().calls.ask(m.ReadSeries, self._name, labels))
+
+    def __del__(self) -> None:
+        if self._declaration is not None:
+            self._origin.outbox.send(m.ForgetFamily(self._declaration), wait=False)

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
+from time import monotonic
 
 from inferlane.core import strings
 from inferlane.core.arrays import Array
 from inferlane.core.errors import Code, InferenceError, describe, invalid
 from inferlane.core.request import Parameter
-from inferlane.ipc.messages import WINDOW_BYTES, Reply, Submit, window_cost, wire_error
+from inferlane.ipc.messages import WINDOW_BYTES, Reply, Reschedule, Submit, window_cost, wire_error
 from inferlane.runtimes.base import NamedArrays
 from inferlane.worker.connection import Connection
 from inferlane.worker.services import LaneServices
@@ -43,28 +44,37 @@ class RequestTask:
         "_context",
         "_credits",
         "_lock",
+        "_output_seconds",
         "_unacknowledged",
+        "began",
         "call_ids",
         "ended",
         "header",
         "inputs",
+        "keepsake",
+        "placed",
         "refusal",
     )
 
     def __init__(self, submit: Submit, context: TaskContext) -> None:
-        self.header = submit
         self.call_ids = [submit.call_id]
         self.inputs: NamedArrays = []
         self.refusal: InferenceError | None = None
         self.ended = False
+        self.keepsake: object = None
+        self.began = self.placed = self._output_seconds = 0.0
         self._context = context
         self._cancelled = False
         self._lock = threading.Lock()
         self._unacknowledged = 0
         self._credits: SimpleQueue[int] = SimpleQueue()
+        self.receive(submit)
+
+    def receive(self, submit: Submit) -> None:
+        self.header = submit
         for tensor in submit.inputs:
             try:
-                self.inputs.append((tensor[0], context.connection.tensors.claim(tensor)))
+                self.inputs.append((tensor[0], self._context.connection.tensors.claim(tensor)))
             except ValueError as cause:
                 count = math.prod(tensor[2])
                 self.refusal = invalid(strings.count_mismatch(tensor[0], count, cause))
@@ -86,6 +96,12 @@ class RequestTask:
     def cancel(self) -> None:
         self._cancelled = True
         self._credits.put(0)  # wakes a sender that waits for the consumer
+
+    def reschedule(self, keepsake: object) -> None:
+        with self._lock:
+            if not self.ended:
+                self.keepsake = keepsake
+                self._context.connection.outbox.post(Reschedule(self.header.call_id))
 
     def credit(self, cost: int) -> None:
         self._credits.put(cost)
@@ -112,15 +128,20 @@ class RequestTask:
                     self._unacknowledged -= connection.inbox.take(self._credits)
             if self._cancelled and not final:
                 return
-            tensors = None
+            tensors = times = None
+            answered = monotonic()
             if outputs is not None and not self._cancelled:
                 wanted = self._context.wanted(outputs, self.header.outputs)
                 tensors = connection.tensors.offer(wanted, self.header.keep, id(self._context))
+            before = self._output_seconds
+            self._output_seconds += monotonic() - answered
             if final:
+                began, placed = self.began, self.placed
+                times = (began, placed - began, answered - placed - before, self._output_seconds)
                 self.end()
             else:
                 self._unacknowledged += window_cost(tensors)
-            reply = Reply(self.header.call_id, tensors, parameters, wire_error(error), final)
+            reply = Reply(self.header.call_id, tensors, parameters, wire_error(error), final, times)
             (connection.outbox.send if flush else connection.outbox.post)(reply)
 
     def abandon(self, error: InferenceError) -> None:
@@ -135,4 +156,5 @@ class RequestTask:
     def end(self) -> None:
         self.ended = True
         self.inputs = []
+        self.keepsake = None
         self._context.open_tasks.pop(self.header.call_id, None)

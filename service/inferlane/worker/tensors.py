@@ -75,6 +75,15 @@ class Tensors:
             raise
         return tensors
 
+    def evict(self, tensor: WireTensor) -> WireTensor:
+        """The same tensor, for a reader in another worker."""
+        name, datatype, shape, token, _ = tensor
+        if not isinstance(token, int):
+            return tensor
+        payload = self._copy_out(self._residents.get(token))
+        self.release(token)
+        return (name, datatype, shape, payload, False)
+
     def release(self, token: int) -> None:
         if not self._residents.remove(token):
             assert self._allocator

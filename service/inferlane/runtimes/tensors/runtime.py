@@ -29,11 +29,14 @@ class TensorRuntime:
         self._module = factory(instance, services)
 
     def complete(self, config: Config) -> Config:
-        described = self._module.describe(config)
-        return signature.complete(config, described) if described else config
+        whole = signature.with_sequence_tensors(config)
+        described = self._module.describe(whole)
+        completed = signature.complete(whole, described) if described else whole
+        return signature.without_sequence_tensors(completed)
 
     def initialize(self, config: Config) -> None:
         instance, module = self._instance, self._module
+        config = signature.with_sequence_tensors(config)
         if not config["output"]:
             raise LoadError(
                 f"{Path(instance.file).name} does not describe the model's inputs and outputs "

@@ -6,6 +6,13 @@ from inferlane.core.spec import show
 from inferlane.runtimes.base import Config
 from inferlane.runtimes.tensors.module import Port, Signature
 
+_ADDED = "added by the server"
+_CONTROL_TYPES = {
+    "int32_false_true": "TYPE_INT32",
+    "fp32_false_true": "TYPE_FP32",
+    "bool_false_true": "TYPE_BOOL",
+}
+
 
 def complete(config: Config, signature: Signature) -> Config:
     """Batching stays off unless the config asks: a free first dimension need not be a batch."""
@@ -13,7 +20,9 @@ def complete(config: Config, signature: Signature) -> Config:
     for kind, ports in (("input", signature.inputs), ("output", signature.outputs)):
         declared = {tensor["name"]: tensor for tensor in config[kind]}
         # A config may offer only some of the outputs. Names that the file lacks fail in `check`.
-        adds = not declared or (kind == "input" and declared.keys() <= {p.name for p in ports})
+        adds = all(_ADDED in tensor for tensor in declared.values()) or (
+            kind == "input" and declared.keys() <= {port.name for port in ports}
+        )
         for port in ports:
             tensor = declared.get(port.name)
             if tensor is None and adds:
@@ -39,6 +48,33 @@ def check(config: Config, signature: Signature) -> None:
     declared = {tensor["name"] for tensor in config["input"]}
     if missing := [port.name for port in signature.inputs if port.name not in declared]:
         raise LoadError(f"the model takes the inputs {missing}, which the config lacks")
+
+
+def with_sequence_tensors(config: Config) -> Config:
+    """The config as the model's file sees it, with the controls and state that the server adds."""
+    sequences = config.get("sequence_batching", {})
+    added: dict[str, list[Config]] = {"input": [], "output": []}
+    for entry in sequences.get("control_input", ()):
+        for control in entry["control"]:
+            kinds = (kind for key, kind in _CONTROL_TYPES.items() if control[key])
+            tensor = {"name": entry["name"], "data_type": next(kinds, control["data_type"])}
+            added["input"].append({**tensor, "dims": [1]})
+    for state in sequences.get("state", ()):
+        for kind in added:
+            tensor = {"name": state[f"{kind}_name"], "data_type": state["data_type"]}
+            added[kind].append({**tensor, "dims": state["dims"]})
+    whole = dict(config)
+    for kind, tensors in added.items():
+        declared = {tensor["name"] for tensor in config[kind]}
+        whole[kind] = config[kind] + [
+            {**tensor, _ADDED: True} for tensor in tensors if tensor["name"] not in declared
+        ]
+    return whole
+
+
+def without_sequence_tensors(config: Config) -> Config:
+    sides = {kind: [t for t in config[kind] if _ADDED not in t] for kind in ("input", "output")}
+    return config | sides
 
 
 def _fill(kind: str, tensor: Config, port: Port, batched: bool) -> None:

@@ -33,6 +33,9 @@ class ModelHost:
     def __init__(self, instance: Instance, services: Services) -> None:
         self._services = services
         self.model_dir = str(Path(instance.folder, Path(instance.file).parent.name))
+        self.load_model = services.load_model
+        self.unload_model = services.unload_model
+        self.declare_family = services.declare_family
         self.takes_device_tensors = False
         self.lasting_threads: frozenset[threading.Thread] = frozenset()
 

@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from inferlane.runtimes.sources import ExactLoader, import_exactly_from
+
 
 def import_model(file: Path) -> ModuleType:
     """Import `<version>/model.py` as `<version>.model`, in a process of its own."""
+    import_exactly_from(file.parent.parent)
     sys.path += [str(file.parent), str(file.parent.parent)]  # last: installed packages win
     package = file.parent.name
     spec = importlib.machinery.PathFinder.find_spec(package, [str(file.parent.parent)])
@@ -17,7 +20,7 @@ def import_model(file: Path) -> ModuleType:
     name = f"{package}.{file.stem}"
     if name in sys.modules:  # the package's __init__.py imported it
         return sys.modules[name]
-    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    loader = ExactLoader(name, str(file))
     spec = importlib.util.spec_from_file_location(name, file, loader=loader)
     assert spec is not None
     return _execute(spec)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from inspect import isawaitable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from inferlane.core.arrays import Array
 from inferlane.core.errors import Code, InferenceError, LoadError
@@ -31,6 +31,11 @@ from triton_python_backend_utils import (
 if TYPE_CHECKING:
     from inferlane.runtimes.triton_python.coroutines import LoopThread
 
+_RETURNED_FOR_RESCHEDULED = InferenceError(
+    Code.INTERNAL,  # the spelling is Triton's
+    "Expected a None object in the execute function return list for reschduled request",
+)
+
 
 class PythonRuntime:
     def __init__(self, instance: Instance, services: Services) -> None:
@@ -46,9 +51,10 @@ class PythonRuntime:
         sys.modules.setdefault("c_python_backend_utils", sys.modules["triton_python_backend_utils"])
         self.merging = Merging.IF_ALIKE if instance.merge_requests else Merging.NEVER
         self._loading: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._namespace: Namespace | None = None
         if services.shares_worker:
             tell_models_apart()
-            namespace = Namespace(Path(instance.file), self._host)
+            namespace = self._namespace = Namespace(Path(instance.file), self._host)
             self._loading = namespace.loading
             module = namespace.import_model()
         else:
@@ -74,7 +80,8 @@ class PythonRuntime:
     def initialize(self, config: Config) -> None:
         instance = self._instance
         decoupled = using_decoupled_model_transaction_policy(config)
-        self._origin = self._origin._replace(decoupled=decoupled)
+        iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
+        self._origin = self._origin._replace(decoupled=decoupled, iterative=iterative)
         force_cpu = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
         self._host.takes_device_tensors = force_cpu.get("string_value") == "no"
         model = self._class()
@@ -106,12 +113,12 @@ class PythonRuntime:
 
     def execute(self, tasks: Sequence[Task]) -> None:
         # These references keep a sender from reporting itself dropped while `execute` may raise.
-        senders = [Sender(task, self._origin) for task in tasks]
+        senders = [cast(Sender, task.keepsake) or Sender(task, self._origin) for task in tasks]
         batch = Serving([call_id for task in tasks for call_id in task.call_ids], True)
         token = serving.set(batch)
         try:
             result = self._model.execute(list(map(self._request, tasks, senders)))
-            if self._origin.decoupled and isawaitable(result):
+            if self._origin.decoupled and not self._origin.iterative and isawaitable(result):
                 batch.holds_lane = False  # such calls overlap
                 self._loop().start(self._settle_later(result, senders), self._failer(senders))
             else:
@@ -126,8 +133,12 @@ class PythonRuntime:
         callback()
 
     def finalize(self) -> None:
-        if hasattr(self._model, "finalize"):
-            self._result_of(self._model.finalize())
+        try:
+            if hasattr(self._model, "finalize"):
+                self._result_of(self._model.finalize())
+        finally:
+            if self._namespace:
+                self._namespace.close()
 
     def _request(self, task: Task, sender: Sender) -> InferenceRequest:
         # The constructor's checks are for models; these fields have passed the front end's.
@@ -152,11 +163,18 @@ class PythonRuntime:
         self._settle(await result, senders)
 
     def _settle(self, result: object, senders: list[Sender]) -> None:
-        if result is None:  # the senders will answer
-            return
-        for sender, response in zip(senders, self._checked(result, len(senders)), strict=True):
-            if response is not None:
-                sender._return(response)
+        if result is not None:  # or else the senders will answer
+            for sender, response in zip(senders, self._checked(result, len(senders)), strict=True):
+                if response is None:
+                    continue
+                if sender.again:
+                    sender._fail(_RETURNED_FOR_RESCHEDULED)
+                else:
+                    sender._return(response)
+        if self._origin.iterative:
+            for sender in senders:
+                if sender.again:
+                    sender._reschedule()
 
     def _checked(self, result: object, count: int) -> list[InferenceResponse | None]:
         if self._origin.decoupled:

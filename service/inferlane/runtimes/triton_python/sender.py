@@ -21,10 +21,11 @@ class Origin(NamedTuple):
     decoupled: bool
     log: Callable[[int, str], None]
     outputs_of: Callable[[InferenceResponse], NamedArrays]
+    iterative: bool = False
 
 
 class Sender:
-    __slots__ = ("__weakref__", "_closed", "_ended", "_lock", "_origin", "_task")
+    __slots__ = ("__weakref__", "_closed", "_ended", "_lock", "_origin", "_task", "again")
 
     def __init__(self, task: Task, origin: Origin) -> None:
         self._task = task
@@ -32,6 +33,7 @@ class Sender:
         self._lock = threading.Lock()
         self._ended = False  # the caller has its last response
         self._closed = False  # the model may send no more
+        self.again = False  # the model has asked for the request to be rescheduled
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         if response is not None and not isinstance(response, InferenceResponse):
@@ -59,6 +61,14 @@ class Sender:
 
     def is_cancelled(self) -> bool:
         return self._task.is_cancelled()
+
+    def _ask_again(self, again: bool) -> bool:
+        self.again = again and self._origin.iterative
+        return self._origin.iterative
+
+    def _reschedule(self) -> None:
+        self.again = False
+        self._task.reschedule(self)
 
     def _return(self, response: InferenceResponse) -> None:
         """Deliver what `execute` returned, unless the model has already sent its answer."""

@@ -1,0 +1,1 @@
+"""The protocol's behaviour, once for both transports."""

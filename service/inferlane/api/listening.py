@@ -1,0 +1,19 @@
+"""Opens an aiohttp port."""
+
+from aiohttp import web
+
+from inferlane.core.errors import StartupError
+
+
+async def listen(runner: web.BaseRunner, host: str, port: int, kind: str) -> int:
+    """Returns the port. `kind` is the word that its flags start with."""
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        flag = f"--{kind.lower()}"
+        raise StartupError(
+            f"cannot listen for {kind} on {host}:{port}: {error.strerror or error}; "
+            f"choose another with {flag}-port or {flag}-address"
+        ) from None
+    return int(runner.addresses[0][1])

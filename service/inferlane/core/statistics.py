@@ -1,0 +1,97 @@
+"""What a model has done since it was loaded. Recording a request is a few additions."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from enum import StrEnum
+from time import monotonic
+from typing import NamedTuple
+
+# Upper bounds, in seconds.
+LATENCY_BUCKETS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
+)
+
+
+class Failure(StrEnum):
+    """Triton's reasons."""
+
+    BACKEND = "BACKEND"
+    REJECTED = "REJECTED"
+    CANCELED = "CANCELED"
+    OTHER = "OTHER"
+
+
+class Backlog(NamedTuple):
+    requests: int  # accepted, and not yet running
+    nbytes: int  # of the inputs of all that are accepted and not yet answered
+
+
+@dataclass(slots=True)
+class Phases:
+    """Seconds spent placing inputs, in the model, and copying outputs out."""
+
+    input: float = 0.0
+    infer: float = 0.0
+    output: float = 0.0
+
+    def add(self, input: float, infer: float, output: float) -> None:
+        self.input += input
+        self.infer += infer
+        self.output += output
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+
+
+@dataclass(slots=True)
+class Batches(Phases):
+    """The executions of one size."""
+
+    count: int = 0
+
+
+@dataclass(slots=True)
+class Statistics:
+    latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BUCKETS) + 1))
+    success_seconds: float = 0.0
+    last_success: float = 0.0  # on the monotonic clock
+    rows: int = 0
+    queue_seconds: float = 0.0
+    compute: Phases = field(default_factory=Phases)
+    failures: dict[Failure, int] = field(default_factory=lambda: dict.fromkeys(Failure, 0))
+    failure_seconds: float = 0.0
+    batches: dict[int, Batches] = field(default_factory=dict)  # by rows
+    cache_hits: Tally = field(default_factory=Tally)
+    cache_misses: Tally = field(default_factory=Tally)
+    restarts: int = 0
+
+    @property
+    def successes(self) -> int:
+        return sum(self.latencies)
+
+    @property
+    def executions(self) -> int:
+        return sum(batches.count for batches in self.batches.values())
+
+    def succeeded(self, arrived: float, rows: int) -> None:
+        now = self.last_success = monotonic()
+        self.success_seconds += now - arrived
+        self.latencies[bisect_left(LATENCY_BUCKETS, now - arrived)] += 1
+        self.rows += rows
+
+    def failed(self, arrived: float, reason: Failure) -> None:
+        self.failures[reason] += 1
+        self.failure_seconds += monotonic() - arrived
+
+    def executed(self, rows: int, input: float, infer: float, output: float) -> None:
+        batches = self.batches.get(rows) or self.batches.setdefault(rows, Batches())
+        batches.count += 1
+        batches.add(input, infer, output)

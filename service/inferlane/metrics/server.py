@@ -1,0 +1,42 @@
+"""Serves `/metrics`."""
+
+from collections.abc import Iterator
+
+from aiohttp import web
+
+from inferlane.api.listening import listen
+from inferlane.metrics import exposition, models
+from inferlane.metrics.machine import Machine, gauge
+from inferlane.repository.repository import Repository
+
+
+class MetricsServer:
+    def __init__(self, repository: Repository, *, cpu_metrics: bool) -> None:
+        self._repository = repository
+        self._machine = Machine() if cpu_metrics else None
+        app = web.Application()
+        for path in ("/metrics", "/metrics/"):
+            app.router.add_get(path, self._scrape)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+
+    async def start(self, host: str, port: int) -> int:
+        """Listen, and return the port."""
+        return await listen(self._runner, host, port, "metrics")
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        body = exposition.render(self._collect())
+        return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
+
+    def _collect(self) -> Iterator[exposition.Metric]:
+        repository = self._repository
+        yield from models.of_models(list(repository.all_served()))
+        yield gauge("inferlane_cache_bytes", "Bytes in the response cache", repository.cache.nbytes)
+        for name in ("total", "used"):  # dashboards for Triton expect these
+            description = "Always 0: lanes pin their own buffers, and the server has no pool"
+            yield gauge(f"nv_pinned_memory_pool_{name}_bytes", description, 0)
+        if self._machine:
+            yield from self._machine.metrics()
+        yield from models.defined_by_models(repository.pool.facilities.metrics)

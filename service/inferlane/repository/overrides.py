@@ -1,0 +1,101 @@
+"""What a load request may bring in place of the repository's: a config, and the model's files."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from inferlane.core.errors import LoadError, invalid
+from inferlane.repository import files as config_files
+from inferlane.repository.config_file import ConfigFile
+from inferlane_protocol.model_config_pb2 import ModelConfig
+
+FILE_PREFIX = "file:"
+
+
+def check_name(name: str) -> None:
+    """Raises InferenceError unless the name could be that of a folder in a repository."""
+    if not name or name.startswith(".") or any(c in name for c in "/\\\0") or len(name) > 255:
+        raise invalid(f"a model's name is that of a folder, with no path in it, got {name[:300]!r}")
+
+
+class Override:
+    """Constructing it raises InferenceError. Uploaded files last as long as it does."""
+
+    def __init__(self, name: str, config_json: str, files: Mapping[str, bytes]) -> None:
+        if not config_json:
+            raise invalid(f"failed to load '{name}', its files need the parameter 'config' too")
+        try:
+            self._config = json_format.Parse(config_json, ModelConfig())
+        except (json_format.ParseError, RecursionError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise invalid(
+                f"failed to load '{name}', 'config' is not a config in JSON: {cause}"
+            ) from None
+        self.folder: Path | None = None
+        if files:
+            root = tempfile.mkdtemp(prefix="inferlane-upload-")
+            weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+            self.folder = Path(root, name)
+            for key, content in files.items():
+                _store(self.folder, key, content)
+
+    def checked_config(self, folder: Path, variant: str) -> ModelConfig:
+        """Raises LoadError if it names a file outside the folder that the operator did not."""
+        trusted: set[tuple[str, str]] = set()
+        if self.folder is None:
+            with contextlib.suppress(LoadError):
+                trusted = set(_paths(ConfigFile.read(folder, variant).parse()))
+        for field, path in set(_paths(self._config)) - trusted:
+            inner = path
+            if field == config_files.ENVIRONMENT:
+                head, _, inner = path.partition("/")
+                inner = inner if head == config_files.MODEL_DIRECTORY else "/"
+            if not _stays_inside(inner) or config_files.MODEL_DIRECTORY in inner:
+                raise LoadError(
+                    f"{field} in the config override must be inside the model's folder, "
+                    f"got {path[:300]!r}"
+                )
+        config = ModelConfig()
+        config.CopyFrom(self._config)
+        return config
+
+
+def _store(folder: Path, key: str, content: bytes) -> None:
+    relative = key.removeprefix(FILE_PREFIX)
+    if relative == key or not os.path.basename(relative) or not _stays_inside(relative):
+        raise invalid(
+            f"a file's parameter is named like '{FILE_PREFIX}1/model.py', with a path inside the "
+            f"model's folder, got {key[:300]!r}"
+        )
+    try:
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        (folder / relative).write_bytes(content)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise invalid(f"cannot store {key[:300]!r}: {cause}") from None
+
+
+def _stays_inside(path: str) -> bool:
+    return not path.startswith("/") and ".." not in path.split("/") and "\0" not in path
+
+
+def _paths(config: ModelConfig) -> Iterator[tuple[str, str]]:
+    """Every file that the server itself would open because of this config."""
+    yield "default_model_filename", config.default_model_filename
+    for output in config.output:
+        yield "label_filename", output.label_filename
+    for sample in config.model_warmup:
+        for tensor in sample.inputs.values():
+            yield "input_data_file", tensor.input_data_file
+    for state in config.sequence_batching.state:
+        for initial in state.initial_state:
+            yield "data_file", initial.data_file
+    key = config_files.ENVIRONMENT
+    if key in config.parameters and (path := config.parameters[key].string_value.strip()):
+        yield key, path

@@ -1,0 +1,40 @@
+"""Makes a reload see an edit that Python's bytecode cache would miss.
+
+The cache goes by size and whole seconds, so it misses a one-character edit that follows closely.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from importlib import invalidate_caches, machinery
+from pathlib import Path
+from typing import Any
+
+_folders: set[Path] = set()
+
+
+class ExactLoader(machinery.SourceFileLoader):
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        status = os.stat(path)
+        return {"mtime": status.st_ctime_ns % (1 << 32), "size": status.st_size}
+
+
+def import_exactly_from(folder: Path) -> None:
+    _folders.add(folder.absolute())
+    if _finder_for not in sys.path_hooks:
+        sys.path_hooks.insert(0, _finder_for)
+    invalidate_caches()
+
+
+def _finder_for(entry: str) -> machinery.FileFinder:
+    path = Path(entry).absolute()
+    # The model's own environment may be inside its folder, with bytecode that is worth keeping.
+    is_ours = any(map(path.is_relative_to, _folders)) and "site-packages" not in path.parts
+    if not (is_ours and path.is_dir()):
+        raise ImportError("not a model's folder", path=entry)
+    return machinery.FileFinder(
+        entry,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (ExactLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )

@@ -1,0 +1,131 @@
+"""The response cache: one budget of bytes for all the models that ask for it."""
+
+import asyncio
+import hashlib
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from inferlane.core.request import Call, Deliver, Parameter, Request, Response, Servable, Tensor
+from inferlane.core.statistics import Backlog
+
+DEFAULT_CACHE_BYTES = 64 << 20
+_ENTRY_OVERHEAD = 512
+
+
+class _Entry(NamedTuple):
+    outputs: list[Tensor]
+    parameters: Mapping[str, Parameter] | None
+    nbytes: int
+
+
+class ResponseCache:
+    """Evicts what was used least recently."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.nbytes = 0
+        self._entries: OrderedDict[tuple[object, bytes], _Entry] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def find(self, owner: object, digest: bytes) -> Response | None:
+        if (entry := self._entries.get((owner, digest))) is None:
+            return None
+        self._entries.move_to_end((owner, digest))
+        return Response([replace(tensor) for tensor in entry.outputs], entry.parameters)
+
+    def store(self, owner: object, digest: bytes, response: Response) -> None:
+        outputs = response.outputs or ()
+        nbytes = _ENTRY_OVERHEAD * (1 + len(outputs)) + len(repr(response.parameters))
+        nbytes += sum(tensor.nbytes for tensor in outputs)
+        if nbytes > self.capacity or (owner, digest) in self._entries:
+            return
+        while self.nbytes + nbytes > self.capacity:
+            self.nbytes -= self._entries.popitem(last=False)[1].nbytes
+        copies = [Tensor(t.name, t.datatype, t.shape, bytes(t.content())) for t in outputs]
+        self._entries[owner, digest] = _Entry(copies, response.parameters, nbytes)
+        self.nbytes += nbytes
+
+    def clear(self, owner: object) -> None:
+        for key in [key for key in self._entries if key[0] is owner]:
+            self.nbytes -= self._entries.pop(key).nbytes
+
+
+class Cached:
+    """Implements `Servable`, in front of one that is not decoupled."""
+
+    homes: frozenset[Hashable] = frozenset()  # its tensors must be readable here
+
+    def __init__(self, inner: Servable, cache: ResponseCache) -> None:
+        self.spec = inner.spec
+        self.leaves = inner.leaves
+        self.statistics = inner.statistics
+        self._inner = inner
+        self._cache = cache
+
+    def submit(self, request: Request, deliver: Deliver) -> Call:
+        if request.correlation_id or request.flags:  # the answer may depend on a model's state
+            return self._inner.submit(request, deliver)
+        arrived, digest = time.monotonic(), _digest(request)
+        hit = self._cache.find(self, digest)
+        looked_up = time.monotonic() - arrived
+        if hit:
+            self.statistics.cache_hits.add(looked_up)
+            self.statistics.succeeded(arrived, 0)
+            return _Soon(lambda: deliver(hit))
+
+        def remember(response: Response) -> None:
+            if not response.error:
+                began = time.monotonic()
+                self._cache.store(self, digest, response)
+                self.statistics.cache_misses.add(looked_up + time.monotonic() - began)
+            deliver(response)
+
+        return self._inner.submit(request, remember)
+
+    def clear(self) -> None:
+        self._cache.clear(self)
+
+    async def is_ready(self) -> bool:
+        return await self._inner.is_ready()
+
+    def backlog(self) -> Backlog:
+        return self._inner.backlog()
+
+    def succeed(self, predecessor: Servable) -> None:
+        self._inner.succeed(predecessor)
+
+    async def drained(self) -> None:
+        await self._inner.drained()
+        self.clear()
+
+
+class _Soon:
+    """Implements `Call` for an answer that is at hand, yet may not be given inside `submit`."""
+
+    def __init__(self, answer: Callable[[], None]) -> None:
+        self._handle = asyncio.get_running_loop().call_soon(answer)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def pause(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+
+def _digest(request: Request) -> bytes:
+    """Of all that a model's answer may rightly depend on. Triton leaves out the parameters."""
+    inputs = sorted(request.inputs, key=lambda tensor: tensor.name)
+    header = [(tensor.name, tensor.datatype, tensor.shape, tensor.nbytes) for tensor in inputs]
+    asked = (header, request.outputs, sorted(request.parameters.items()))
+    digest = hashlib.sha256(ascii(asked).encode())
+    for tensor in inputs:
+        digest.update(tensor.content())
+    return digest.digest()
