@@ -53,14 +53,12 @@ CASES = BAD_REQUESTS | {
         wire.request("reporter", A_AND_B, parameters={"timeout": -1}), ">= 0, got -1"
     ),
     "classification": BadRequest(
-        with_output_parameter("classification", {"int64_param": 1}),
-        "'SUM' uses classification",
-        StatusCode.UNIMPLEMENTED,
+        with_output_parameter("classification", {"int64_param": -1}),
+        "invalid value for 'classification' of output 'SUM'",
     ),
     "shared memory": BadRequest(
         with_output_parameter("shared_memory_region", {"string_param": "r"}),
-        "'SUM' uses shared memory",
-        StatusCode.UNIMPLEMENTED,
+        "'shared_memory_byte_size' must be an integer >= 0",
     ),
 }
 

@@ -107,13 +107,13 @@ def test_ports_are_on_loopback_and_one_address_may_differ(serve):
 
 def test_tuning_flags_share_one_warning_and_harmless_values_pass(serve):
     server = serve(
-        *("--pinned-memory-pool-byte-size", "1024", "--log-info"),
+        *("--pinned-memory-pool-byte-size", "1024", "--enable-peer-access"),
         *("--backend-config=python,shm-default-byte-size=1", "--backend-config=a,b=c"),
         *("--model-control-mode=none", "--grpc-use-ssl", "false"),
     )
     assert re.findall(r"WARNING (.*)", server.log) == [
         "these flags have no effect here: "
-        "--backend-config, --log-info, --pinned-memory-pool-byte-size"
+        "--backend-config, --enable-peer-access, --pinned-memory-pool-byte-size"
     ]
 
 
@@ -124,7 +124,7 @@ def test_tuning_flags_share_one_warning_and_harmless_values_pass(serve):
         (["--grpc-use-ssl", "1"], "--grpc-use-ssl=1 is not supported"),
         (["--grpc-server-key=key.pem"], "--grpc-server-key=key.pem is not supported"),
         (["--http-restricted-api=health:k=v"], "--http-restricted-api=health:k=v is not"),
-        (["--model-control-mode=explicit"], "--model-control-mode=explicit is not supported"),
+        (["--load-model=add"], "--load-model needs --model-control-mode=explicit"),
         (["--grpc-prot=1"], "--grpc-port"),
         (["--grpc-port=70000"], "0<=x<=65535"),
         (["--exit-on-error=maybe"], "'maybe' is not a valid boolean"),

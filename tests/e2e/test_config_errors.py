@@ -87,8 +87,7 @@ MISTAKES = {
     "preferred": ("100 }", "100\npreferred_batch_size: [ 9 ] }", 14, "which is 8"),
     "tensorrt": ('"python"', '"tensorrt"', 1, "backend 'tensorrt' is not supported"),
     "capital": ('"python"', '"Python"', 1, "did you mean 'python'?"),
-    "sequences": (BATCHING, "sequence_batching {}", 13, "sequence_batching is not supported"),
-    "conda": ('key: "a"', '\nkey: "EXECUTION_ENV_PATH"', 15, "install them beside inferlane"),
+    "sequences": (BATCHING, "sequence_batching { state {} }", 13, "a state needs an input_name"),
     "setting": ('"a"', '"inferlane.max_queue_bytes"', 14, "a whole number above 0, got 'b'"),
 }
 SAVED_AS = {
@@ -97,7 +96,7 @@ SAVED_AS = {
     "latin1_comment": f"# café\n{GOOD}".encode("latin-1"),
 }
 UNUSED = """\
-response_cache { enable: true }
+runtime: "model.py"
 optimization { cuda { graphs: true } }
 parameters { key: "inferlane.max_queue_byte" value { string_value: "1" } }
 """
@@ -148,8 +147,8 @@ def test_an_unsupported_backend_is_known_by_its_file(reasons):
 
 def test_fields_without_effect_are_named_and_the_model_is_served(server, client):
     assert sorted(re.findall(r"WARNING \[unused\] \S+pbtxt:(.*)", server.log)) == [
-        "15: response_cache.enable is not supported and has no effect",
-        "16: optimization is not supported and has no effect",
+        "15: runtime is not supported and has no effect",
+        "16: optimization.cuda is not supported and has no effect",
         "17: parameter inferlane.max_queue_byte is unknown; "
         "did you mean 'inferlane.max_queue_bytes'?",
     ]

@@ -108,7 +108,7 @@ def test_isolation_fails_only_the_guilty_request(client, model, guilty, text):
     ("model", "reason"),
     [
         ("decoupled", "a decoupled model cannot be split by rows"),
-        ("sequence", "sequence_batching is not supported"),
+        ("sequence", "each request of a sequence model has its own state"),
         ("unbatched", "unless max_batch_size is above 0"),
         ("misspelt", "config.pbtxt:2: inferlane.merge_requests must be true or false"),
     ],

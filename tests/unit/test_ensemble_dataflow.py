@@ -41,7 +41,7 @@ class Call:
         if self in self.pending:
             self.pending.remove(self)
 
-    def pause(self):
+    def pause(self, by=None):
         self.paused = True
 
     def resume(self):

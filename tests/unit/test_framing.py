@@ -13,11 +13,14 @@ texts = st.text(st.characters(), max_size=8)  # lone surrogates too
 payloads = st.binary(max_size=40) | st.tuples(ids, ids, ids) | ids
 tensors = st.tuples(texts, st.just("FP32"), st.tuples(ids), payloads, st.booleans())
 parameters = st.dictionaries(texts, st.booleans() | st.integers() | texts, max_size=2)
+times = st.none() | st.tuples(*[st.floats(allow_nan=False)] * 4)
 messages = st.one_of(
     st.builds(m.Cancel, ids),
     st.builds(m.Release, ids),
     st.builds(m.Log, texts, ids, texts),
-    st.builds(m.Reply, ids, st.lists(tensors, max_size=2), parameters, st.none(), st.booleans()),
+    st.builds(
+        m.Reply, ids, st.lists(tensors, max_size=2), parameters, st.none(), st.booleans(), times
+    ),
 )
 
 

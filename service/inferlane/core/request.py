@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
 from inferlane.core.errors import InferenceError
@@ -77,13 +78,18 @@ class Response:
 Deliver: TypeAlias = Callable[[Response], None]
 
 
+class Pauser(Enum):
+    CLIENT = auto()
+    MODEL = auto()  # which may itself be waiting for the instance that it pauses
+
+
 class Call(Protocol):
     """The caller's hold on an accepted request. Each method is harmless once it has ended."""
 
     def cancel(self) -> None:
         """Drop queued work and tell running work. Nothing more is delivered."""
 
-    def pause(self) -> None:
+    def pause(self, by: Pauser = Pauser.CLIENT) -> None:
         """Slow the producer down. A bounded number of responses may still arrive."""
 
     def resume(self) -> None: ...

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 
 from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Call, Request, Response, Servable
+from inferlane.core.request import Call, Pauser, Request, Response, Servable
 from inferlane.ipc import messages as m
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
@@ -35,8 +35,10 @@ class Callers:
                 if invocation := self.open.get(call_id):
                     invocation.cancel()
             case m.Throttle(call_id, paused):
-                if invocation := self.open.get(call_id):
-                    (invocation.call.pause if paused else invocation.call.resume)()
+                if (invocation := self.open.get(call_id)) and paused:
+                    invocation.call.pause(Pauser.MODEL)
+                elif invocation:
+                    invocation.call.resume()
             case m.AskLocal(question_id, model, version):
                 self.channel.send(m.Answer(question_id, self._is_local(model, version), None))
             case _:

@@ -2,11 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from inferlane.core.errors import InferenceError
-from inferlane.core.request import Deliver, Request, Response
+from inferlane.core.request import Deliver, Pauser, Request, Response
 from inferlane.core.statistics import Failure
 from inferlane.ipc.messages import WINDOW_BYTES, Cancel, Credit, Times
 
@@ -44,6 +44,7 @@ class Job:
         "batch_key",
         "cancelled",
         "channel",
+        "credits",
         "deliver",
         "dependents",
         "failure",
@@ -52,6 +53,8 @@ class Job:
         "id",
         "level",
         "nbytes",
+        "on_blocked",
+        "overdraft",
         "owed",
         "owner",
         "paused",
@@ -88,7 +91,10 @@ class Job:
         self.batch: Batch | None = None  # until its lane is done with it
         self.cancelled = False
         self.rescheduled = False  # by the batch that it is in
-        self.paused = False
+        self.paused: Pauser | None = None
+        self.overdraft = 0  # bytes that it may send although it is paused
+        self.credits = 0  # how many have been sent
+        self.on_blocked: Callable[[Job], None] | None = None
         self.held = False  # paused by its own model, whatever its consumer says
         self.owed = 0
         self.dependents: set[Dependent] | None = None
@@ -106,19 +112,30 @@ class Job:
         for dependent in list(self.dependents or ()):
             dependent.on_parent_cancelled(self)
 
-    def pause(self) -> None:
-        self.paused = True
+    def pause(self, by: Pauser = Pauser.CLIENT) -> None:
+        self.paused = by
+        self.acknowledge(0)
 
     def resume(self) -> None:
-        self.paused = False
+        self.paused, self.overdraft = None, 0
         self.acknowledge(0)
 
     def acknowledge(self, cost: int) -> None:
         """Reopen the producer's window, half at a time so that credits stay rare."""
         self.owed += cost
-        if self.owed >= WINDOW_BYTES // 2 and not (self.paused or self.held) and self.channel:
-            self.channel.send(Credit(self.id, self.owed))
-            self.owed = 0
+        if self.owed < WINDOW_BYTES // 2 or self.channel is None:
+            return
+        if self.paused is Pauser.CLIENT:
+            return
+        if self.paused or self.held:
+            if self.overdraft <= 0:
+                if self.on_blocked:
+                    self.on_blocked(self)
+                return
+            self.overdraft -= self.owed
+        self.channel.send(Credit(self.id, self.owed))
+        self.owed = 0
+        self.credits += 1
 
     def fail(self, error: InferenceError, reason: Failure = Failure.OTHER) -> None:
         self.failure = self.failure or reason

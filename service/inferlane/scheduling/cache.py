@@ -8,7 +8,16 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from inferlane.core.request import Call, Deliver, Parameter, Request, Response, Servable, Tensor
+from inferlane.core.request import (
+    Call,
+    Deliver,
+    Parameter,
+    Pauser,
+    Request,
+    Response,
+    Servable,
+    Tensor,
+)
 from inferlane.core.statistics import Backlog
 
 DEFAULT_CACHE_BYTES = 64 << 20
@@ -113,7 +122,7 @@ class _Soon:
     def cancel(self) -> None:
         self._handle.cancel()
 
-    def pause(self) -> None:
+    def pause(self, by: Pauser = Pauser.CLIENT) -> None:
         pass
 
     def resume(self) -> None:

@@ -12,6 +12,7 @@ from inferlane.core.request import (
     SEQUENCE_START,
     Call,
     Deliver,
+    Pauser,
     Request,
     Response,
     Servable,
@@ -133,9 +134,9 @@ class _EnsembleCall:
             self.end(Failure.CANCELED)
             run.cancel()
 
-    def pause(self) -> None:
+    def pause(self, by: Pauser = Pauser.CLIENT) -> None:
         if self.run:
-            self.run.pause()
+            self.run.pause(by)
 
     def resume(self) -> None:
         if self.run:

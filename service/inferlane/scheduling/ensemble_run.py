@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from inferlane.core.errors import InferenceError
-from inferlane.core.request import Call, Deliver, Request, Response, Tensor
+from inferlane.core.request import Call, Deliver, Pauser, Request, Response, Tensor
 from inferlane.core.statistics import Phases
 from inferlane.scheduling.ensemble_route import Edge, Route, Step
 
@@ -86,7 +86,7 @@ class StageRun:
         self._calls: dict[Step, Call] = {}
         self._waits: dict[Step, int] = {}
         self._rest: _Stream | None = None
-        self._paused = False
+        self._paused: Pauser | None = None
 
     def start(self) -> None:
         """Raises InferenceError if a first step refuses. An empty stage delivers at once."""
@@ -100,15 +100,16 @@ class StageRun:
             self._rest = None
             rest.cancel()
 
-    def pause(self) -> None:
-        self._paused = True
-        if self._rest:
-            self._rest.set_paused(True)
+    def pause(self, by: Pauser = Pauser.CLIENT) -> None:
+        self.set_paused(by)
 
     def resume(self) -> None:
-        self._paused = False
+        self.set_paused(None)
+
+    def set_paused(self, paused: Pauser | None) -> None:
+        self._paused = paused
         if self._rest:
-            self._rest.set_paused(False)
+            self._rest.set_paused(paused)
 
     def _advance(self, ready: list[Step]) -> None:
         journey = self._journey
@@ -176,7 +177,8 @@ class _Stream:
         self._inflight_bytes = 0
         self._unstarted: deque[Response] = deque()
         self._branches: deque[_Branch] = deque()
-        self._source_ended = self._ended = self._paused = self._pumping = False
+        self._source_ended = self._ended = self._pumping = False
+        self._paused: Pauser | None = None
         self._source = journey.submit(step, values, self._on_source)
 
     def cancel(self) -> None:
@@ -189,11 +191,11 @@ class _Stream:
                 branch.run = None  # a cycle would keep the branch's buffers from being reused
                 run.cancel()
 
-    def set_paused(self, paused: bool) -> None:
+    def set_paused(self, paused: Pauser | None) -> None:
         self._paused = paused
         for branch in list(self._branches):
             if branch.run:
-                (branch.run.pause if paused else branch.run.resume)()
+                branch.run.set_paused(paused)
         self._pump()
 
     def _on_source(self, response: Response) -> None:
@@ -221,7 +223,7 @@ class _Stream:
             self._ended = True
             self._deliver(Response())
         elif self._paused or (self._unstarted and self._source_may_wait):
-            self._source.pause()
+            self._source.pause(self._paused or Pauser.MODEL)
         else:
             self._source.resume()
 

@@ -19,6 +19,7 @@ from inferlane.scheduling.outputs import OutputChecker
 from inferlane.scheduling.priority_queue import PriorityQueue
 from inferlane.scheduling.queue import Queue, full
 from inferlane.scheduling.sequence_queue import SequenceQueue
+from inferlane.scheduling.stalls import StallBreaker
 
 MAX_OPEN_REQUESTS = 65_536
 
@@ -41,6 +42,7 @@ class ScheduledModel:
         *,
         strict_outputs: bool,
         on_change: Callable[[], None],
+        stall_seconds: float = 60.0,
     ) -> None:
         self.spec = spec
         self.statistics = statistics
@@ -59,6 +61,7 @@ class ScheduledModel:
         self._again: deque[list[Job]] = deque()
         self._open: set[Job] = set()
         self._open_bytes = 0
+        self._watch = StallBreaker(spec.name, self._open, stall_seconds).watch
         self._wakeup: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
@@ -82,6 +85,7 @@ class ScheduledModel:
         except InferenceError:
             self.statistics.failed(job.arrived, Failure.REJECTED)
             raise
+        job.on_blocked = self._watch
         self._open.add(job)
         self._open_bytes += nbytes
         if self.spec.batching is None:

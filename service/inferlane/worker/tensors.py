@@ -68,10 +68,12 @@ class Tensors:
                 else:
                     payload = self._copy_out(array)
                 tensors.append((name, array.datatype, array.shape, payload, False))
-        except BaseException:
+        except BaseException as error:
             for _, _, _, payload, _ in tensors:
                 if not isinstance(payload, bytes):
                     self.release(payload if isinstance(payload, int) else payload[2])
+            if isinstance(error, UnicodeError):
+                raise ValueError(f"tensor '{name}' cannot be sent: {error}") from None
             raise
         return tensors
 

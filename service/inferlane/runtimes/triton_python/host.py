@@ -24,15 +24,25 @@ class Serving:
 
     call_ids: list[int]
     holds_lane: bool
+    task: object = None  # the asyncio task of a decoupled `execute`
 
 
 serving: ContextVar[Serving | None] = ContextVar("inferlane_serving", default=None)
 
 
+def current_task() -> object:
+    import asyncio  # most workers never need it, and it is slow to import
+
+    try:
+        return asyncio.current_task() or object()
+    except RuntimeError:  # this thread has no loop
+        return object()
+
+
 class ModelHost:
     def __init__(self, instance: Instance, services: Services) -> None:
         self._services = services
-        self.model_dir = str(Path(instance.folder, Path(instance.file).parent.name))
+        self.model_dir = str(Path(instance.folder, instance.version))
         self.load_model = services.load_model
         self.unload_model = services.unload_model
         self.declare_family = services.declare_family
@@ -58,7 +68,7 @@ class ModelHost:
             request._flags,
             request._timeout,
             streaming,
-            batch.call_ids if batch else self._parents_of_thread(),
+            self._parents(batch),
             batch is not None and batch.holds_lane,
         )
         if preferred := request._preferred_memory:
@@ -67,9 +77,12 @@ class ModelHost:
             on_device = self.takes_device_tensors
         return _Answers(self._services.call(call), self._services, on_device)
 
-    def _parents_of_thread(self) -> list[int] | None:
-        """A thread as old as the model serves no one request, so no client may cancel its calls."""
-        return [] if threading.current_thread() in self.lasting_threads else None
+    def _parents(self, batch: Serving | None) -> list[int] | None:
+        """None where it cannot be told: a task inherits its context, and may serve others too."""
+        if batch is None:
+            # A thread as old as the model serves no one request, so no client may cancel its calls.
+            return [] if threading.current_thread() in self.lasting_threads else None
+        return batch.call_ids if batch.holds_lane or batch.task is current_task() else None
 
     def hand_over(self, tensors: list[Tensor]) -> NamedArrays:
         """The tensors' arrays, ordered after the device work that this thread has queued."""

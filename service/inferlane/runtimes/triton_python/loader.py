@@ -9,10 +9,11 @@ from types import ModuleType
 from inferlane.runtimes.sources import ExactLoader, import_exactly_from
 
 
-def import_model(file: Path) -> ModuleType:
+def import_model(file: Path, version_folder: Path) -> ModuleType:
     """Import `<version>/model.py` as `<version>.model`, in a process of its own."""
-    import_exactly_from(file.parent.parent)
-    sys.path += [str(file.parent), str(file.parent.parent)]  # last: installed packages win
+    import_exactly_from(version_folder.parent)
+    # Last, so that installed packages win. Triton's models can import from the working folder too.
+    sys.path += [str(version_folder), str(version_folder.parent), ""]
     package = file.parent.name
     spec = importlib.machinery.PathFinder.find_spec(package, [str(file.parent.parent)])
     assert spec is not None  # the folder exists

@@ -15,7 +15,7 @@ from inferlane.core.errors import Code, InferenceError, LoadError
 from inferlane.runtimes.base import Config, Instance, Merging, NamedArrays, Services, Task
 from inferlane.runtimes.failures import batch_failure, model_traceback
 from inferlane.runtimes.namespaces import Namespace
-from inferlane.runtimes.triton_python.host import ModelHost, Serving, serving
+from inferlane.runtimes.triton_python.host import ModelHost, Serving, current_task, serving
 from inferlane.runtimes.triton_python.loader import import_model
 from inferlane.runtimes.triton_python.sender import Origin, Sender
 from inferlane.runtimes.triton_python.sharing import tell_models_apart
@@ -59,7 +59,9 @@ class PythonRuntime:
             module = namespace.import_model()
         else:
             _host.fallback = lambda: self._host
-            module = import_model(Path(instance.file))
+            module = import_model(
+                Path(instance.file), Path(instance.folder, instance.version).absolute()
+            )
         if not hasattr(module, "TritonPythonModel"):
             raise LoadError(f"{instance.file} defines no class named TritonPythonModel")
         self._class = module.TritonPythonModel
@@ -120,7 +122,9 @@ class PythonRuntime:
             result = self._model.execute(list(map(self._request, tasks, senders)))
             if self._origin.decoupled and not self._origin.iterative and isawaitable(result):
                 batch.holds_lane = False  # such calls overlap
-                self._loop().start(self._settle_later(result, senders), self._failer(senders))
+                self._loop().start(
+                    self._settle_later(result, senders, batch), self._failer(senders)
+                )
             else:
                 self._settle(self._result_of(result), senders)
         except BaseException as error:
@@ -159,7 +163,10 @@ class PythonRuntime:
     def _outputs_of(self, response: InferenceResponse) -> NamedArrays:
         return self._host.hand_over(response._tensors)
 
-    async def _settle_later(self, result: Awaitable[object], senders: list[Sender]) -> None:
+    async def _settle_later(
+        self, result: Awaitable[object], senders: list[Sender], batch: Serving
+    ) -> None:
+        batch.task = current_task()
         self._settle(await result, senders)
 
     def _settle(self, result: object, senders: list[Sender]) -> None:
@@ -169,8 +176,11 @@ class PythonRuntime:
                     continue
                 if sender.again:
                     sender._fail(_RETURNED_FOR_RESCHEDULED)
-                else:
+                    continue
+                try:
                     sender._return(response)
+                except Exception as error:  # it cannot be encoded, which is no fault of the others
+                    self._failer([sender])(error)
         if self._origin.iterative:
             for sender in senders:
                 if sender.again:
