@@ -21,6 +21,7 @@ from inferlane.api.shared_memory import Regions
 from inferlane.core.allocator import keep_large_blocks
 from inferlane.core.errors import StartupError
 from inferlane.grpc_api.server import GrpcServer
+from inferlane.http_api.bodies import Bodies
 from inferlane.http_api.server import HttpServer
 from inferlane.metrics.server import MetricsServer
 from inferlane.pool.gpus import count_gpus
@@ -59,6 +60,7 @@ class Settings:
     cpu_metrics: bool = True
     grpc_forward: re.Pattern[str] | None = None
     http_forward: re.Pattern[str] | None = None
+    http_max_input_bytes: int | None = None
     exit_timeout: float = 30.0
     stream_stall_timeout: float = 60.0
     launcher: Launcher = field(default_factory=Launcher)
@@ -77,6 +79,7 @@ class Server:
             bool(settings.control.lone_name),
             settings.config_name,
             settings.cache_bytes,
+            settings.stream_stall_timeout,
         )
         self.repository = Repository(settings.control, settings.launcher, options)
         settings.logs.watch(self.repository.pool.facilities.verbose.set)
@@ -94,7 +97,8 @@ class Server:
         async with contextlib.AsyncExitStack() as exits:
             stall = settings.stream_stall_timeout
             if settings.http:
-                http = HttpServer(self._service, settings.http_forward, stall)
+                bodies = Bodies(settings.http_max_input_bytes, stall)
+                http = HttpServer(self._service, settings.http_forward, bodies)
                 exits.push_async_callback(http.stop)
                 self.http = await _listen("HTTP", http.start, settings.http)
                 self._drains.append(http.drain)

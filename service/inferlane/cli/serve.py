@@ -101,6 +101,7 @@ def _settings(paths: tuple[Path, ...], logs: LogSettings, options: dict[str, Any
         cpu_metrics=options["allow_cpu_metrics"],
         grpc_forward=options["grpc_header_forward_pattern"],
         http_forward=options["http_header_forward_pattern"],
+        http_max_input_bytes=options["http_max_input_size"],
         exit_timeout=options["exit_timeout_secs"],
         stream_stall_timeout=options["stream_stall_timeout_secs"],
     )

@@ -139,6 +139,12 @@ _NETWORK = [
         for kind, headers in (("grpc", "Metadata keys"), ("http", "Headers"))
     ),
     option(
+        "--http-max-input-size",
+        type=click.IntRange(min=1),
+        metavar="BYTES",
+        help="The largest body. Unless given: 2 GiB, and 256 MiB for JSON or once decompressed.",
+    ),
+    option(
         "--exit-timeout-secs", type=_SECONDS, default=30, help="The longest that stopping takes."
     ),
     option(

@@ -7,6 +7,7 @@ from collections import deque
 import grpc
 
 from inferlane.api import inference
+from inferlane.api.answers import PAUSE_BYTES, RESPONSE_OVERHEAD, stalled
 from inferlane.core.errors import Code, InferenceError, describe
 from inferlane.core.request import Call, Response
 from inferlane.core.spec import ModelSpec
@@ -14,12 +15,9 @@ from inferlane.grpc_api import requests, responses
 from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
-# Above this much unwritten, decoupled models wait in `send`.
-_PAUSE_BYTES = 4 << 20
 # Above either of these no further request is read, and HTTP/2 holds the client back.
 _MAX_HELD_BYTES = 64 << 20
 _MAX_OPEN_REQUESTS = 4096
-_MESSAGE_OVERHEAD = 128
 
 _CLOSING = InferenceError(Code.UNAVAILABLE, "the server is shutting down; open a new stream")
 
@@ -166,14 +164,14 @@ class InferenceStream:
         self._outbox.append(answer)
         self._outbox_bytes += _cost(answer)
         self._writable.set()
-        if self._outbox_bytes > _PAUSE_BYTES and not self._paused:
+        if self._outbox_bytes > PAUSE_BYTES and not self._paused:
             self._set_paused(True)
 
     def _on_written(self, message: bytes) -> None:
         self._written += 1
         self._outbox_bytes -= _cost(message)
         self._room.set()
-        if self._paused and self._outbox_bytes <= _PAUSE_BYTES // 2:
+        if self._paused and self._outbox_bytes <= PAUSE_BYTES // 2:
             self._set_paused(False)
 
     def _set_paused(self, paused: bool) -> None:
@@ -194,11 +192,7 @@ class InferenceStream:
         if self._written != written_before or not any(e.spec.decoupled for e in self._open):
             self._watch_for_stall(True)
             return
-        message = (
-            f"the client read nothing for {self._stall_seconds:g} s while a model waited to send, "
-            "so its requests were cancelled (--stream-stall-timeout-secs)"
-        )
-        self._fail(InferenceError(Code.CANCELLED, message))
+        self._fail(stalled(self._stall_seconds))
 
     def _fail(self, error: InferenceError) -> None:
         """End with this status, after what is in the outbox."""
@@ -213,4 +207,4 @@ class InferenceStream:
 
 
 def _cost(answer: bytes | InferenceError) -> int:
-    return _MESSAGE_OVERHEAD + (len(answer) if isinstance(answer, bytes) else 0)
+    return RESPONSE_OVERHEAD + (len(answer) if isinstance(answer, bytes) else 0)

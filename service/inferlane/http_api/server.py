@@ -1,24 +1,45 @@
-"""The HTTP port: liveness and readiness, for probes."""
+"""The HTTP port."""
 
+import asyncio
+import contextlib
+import logging
 import re
 
 from aiohttp import web
 
 from inferlane.api.listening import listen
 from inferlane.api.service import Service
+from inferlane.core.errors import Code, InferenceError, describe
+from inferlane.http_api import routes
+from inferlane.http_api.bodies import Bodies
+from inferlane.http_api.gateway import Gateway
+from inferlane.http_api.status import HttpError, refusal
+
+_log = logging.getLogger("inferlane")
+
+# aiohttp answers what is not HTTP with a 400 that says why, and would log a traceback as well.
+_protocol_log = logging.getLogger("aiohttp.server")
+_protocol_log.setLevel(logging.CRITICAL)
+
+_MAX_HEADER_BYTES = 64 << 10  # tokens with many claims pass aiohttp's 8 KB
 
 
 class HttpServer:
     def __init__(
-        self, service: Service, forward_pattern: re.Pattern[str] | None, stall_seconds: float
+        self, service: Service, forward_pattern: re.Pattern[str] | None, bodies: Bodies
     ) -> None:
-        self._repository = service.repository
-        app = web.Application()
-        for path, handler in (("/v2/health/live", self._live), ("/v2/health/ready", self._ready)):
-            app.router.add_get(path, handler)
-            app.router.add_route("*", path, self._wrong_method)
-        app.router.add_route("*", "/{path:.*}", self._unknown)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        self._gateway = Gateway(service, bodies, forward_pattern)
+        # aiohttp runs each request in a task of its own.
+        self._working: set[asyncio.Task[object]] = set()
+        self._draining = False
+        server = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            auto_decompress=False,  # it would inflate without a limit
+            access_log=None,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
@@ -26,20 +47,58 @@ class HttpServer:
 
     async def drain(self, grace: float) -> None:
         """Refuse new work, and give what was accepted `grace` seconds. Probes still work."""
+        self._draining = True
+        if self._working:
+            await asyncio.wait(self._working, timeout=grace)
+        for task in self._working:
+            task.cancel()
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    async def _live(self, request: web.Request) -> web.Response:
-        return web.Response()
+    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        try:
+            route, parts = self._route(http)
+            if route.is_probe:
+                return await route.handler(self._gateway, http, *parts)
+            if self._draining:
+                raise InferenceError(Code.UNAVAILABLE, "the server is shutting down")
+        except InferenceError as error:
+            return self._last_if_draining(refusal(error))
+        task = asyncio.current_task()
+        assert task
+        self._working.add(task)
+        try:
+            response = self._last_if_draining(await self._answer(route, http, parts))
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(http)
+                await response.write_eof()
+            return response
+        finally:
+            self._working.discard(task)
 
-    async def _ready(self, request: web.Request) -> web.Response:
-        return web.Response(status=200 if await self._repository.is_ready() else 400)
+    def _route(self, http: web.BaseRequest) -> tuple[routes.Route, tuple[str, ...]]:
+        found = routes.match(http.rel_url.raw_path)
+        if found is None:
+            raise HttpError(404, f"Not Found: no route has the path {http.path[:200]}")
+        if http.method not in (methods := found[0].methods):
+            problem = f"Method Not Allowed: {http.path[:200]} takes {methods[0]}, got {http.method}"
+            raise HttpError(405, problem, {"Allow": ", ".join(methods)})
+        return found
 
-    async def _wrong_method(self, request: web.Request) -> web.Response:
-        error = f"{request.path} takes GET, not {request.method}"
-        return web.json_response({"error": error}, status=405, headers={"Allow": "GET, HEAD"})
+    async def _answer(
+        self, route: routes.Route, http: web.BaseRequest, parts: tuple[str, ...]
+    ) -> web.StreamResponse:
+        try:
+            return await route.handler(self._gateway, http, *parts)
+        except InferenceError as error:
+            return refusal(error.with_traceback(None))
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                _log.exception("%s %s failed", http.method, http.path)
+            return refusal(InferenceError(Code.INTERNAL, describe(error)))
 
-    async def _unknown(self, request: web.Request) -> web.Response:
-        error = "this port serves GET /v2/health/live and /v2/health/ready; use gRPC for the rest"
-        return web.json_response({"error": error}, status=404)
+    def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
+        if self._draining:
+            response.force_close()
+        return response

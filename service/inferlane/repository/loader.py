@@ -94,6 +94,7 @@ class Loader:
             _statistics(entry, spec),
             strict_outputs=self._options.strict_outputs,
             on_change=self._on_change,
+            stall_seconds=self._options.stall_seconds,
         )
         await _all(lane.start() for lane in lanes)  # without a slot: it may wait for other models
         return Served(self._with_cache(model), config)

@@ -26,6 +26,7 @@ class LoadOptions:
     renamed: bool = False  # the operator names the model, whatever its config says
     config_name: str = ""  # of a file in `configs/` that is read in place of `config.pbtxt`
     cache_bytes: int = DEFAULT_CACHE_BYTES
+    stall_seconds: float = 60.0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""Between a tensor's bytes and its elements as JSON holds them."""
+
+import itertools
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from inferlane.core import strings
+from inferlane.core.datatypes import BF16, BYTES, STORAGE
+from inferlane.core.documents import CONSTANTS, shown
+from inferlane.core.spec import Shape
+
+_FORMATS = dict(zip(STORAGE, "?BHIQbhiqefd", strict=False))
+MAX_RANK = 64
+
+
+def flatten(data: list[Any]) -> tuple[list[Any], Shape | None]:
+    """The elements in order, and the shape of their nesting if it is regular."""
+    shape: Shape | None = (len(data),)
+    for _ in range(MAX_RANK):
+        kinds = set(map(type, data))
+        if list not in kinds:
+            return data, shape
+        if len(kinds) > 1:
+            data, shape = [item if type(item) is list else [item] for item in data], None
+        elif shape:
+            shape = (*shape, len(data[0])) if len(set(map(len, data))) == 1 else None
+        data = list(itertools.chain.from_iterable(data))
+    raise ValueError(f"it is nested more than {MAX_RANK} deep")
+
+
+def pack(datatype: str, elements: list[Any]) -> bytes:
+    """Raises ValueError if one of them is not of the datatype, or outside its range."""
+    if datatype == BYTES:
+        _require(elements, {str}, "strings")
+        try:
+            return strings.pack(elements)
+        except UnicodeEncodeError:
+            raise ValueError("it has a lone surrogate, which is not text") from None
+    if datatype == BF16:  # rounded to the nearest, ties to even
+        bits = np.frombuffer(pack("FP32", elements), np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tobytes()
+    kind, code = STORAGE[datatype].kind, _FORMATS[datatype]
+    if kind == "f":
+        _require(elements, {int, float}, "numbers")
+    else:
+        _require(elements, *(({bool}, "true or false") if kind == "b" else ({int}, "integers")))
+    try:
+        data = struct.pack(f"<{len(elements)}{code}", *elements)
+        if kind != "f" or math.isfinite(sum(elements)):
+            return data
+    except (struct.error, OverflowError):
+        data = b""
+    for element in elements:
+        if not _fits(code, element):
+            value = "a number" if isinstance(element, float) and math.isinf(element) else None
+            raise ValueError(f"{value or shown(element)} is outside the range of {datatype}")
+    return data or struct.pack(f"<{len(elements)}{code}", *elements)
+
+
+def unpack(datatype: str, data: bytes | memoryview) -> list[Any]:
+    """Flat. Raises UnicodeDecodeError for BYTES that are not text."""
+    if datatype == BYTES:
+        return [element.decode() for element in strings.unpack(bytes(data))]
+    values = np.frombuffer(data, STORAGE[datatype])
+    if datatype == BF16:
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    elements: list[Any] = values.tolist()
+    return elements
+
+
+def _require(elements: list[Any], kinds: set[type], name: str) -> None:
+    if not kinds.issuperset(map(type, elements)):
+        stray = next(element for element in elements if type(element) not in kinds)
+        raise ValueError(f"expected {name}, got {shown(stray)}")
+
+
+def _fits(code: str, element: float) -> bool:
+    try:
+        struct.pack(f"<{code}", element)
+    except (struct.error, OverflowError):
+        return False
+    return not math.isinf(element) or any(element is word for word in CONSTANTS.values())

@@ -1,0 +1,64 @@
+"""Writes the body that answers `infer`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferlane.api.inference import Written
+from inferlane.core import elements
+from inferlane.core.errors import invalid
+from inferlane.core.request import Response, Tensor
+from inferlane.core.spec import ModelSpec
+from inferlane.http_api.requests import BINARY_ONLY, Wishes
+from inferlane.http_api.status import JSON, dumps
+
+JSON_SIZE_HEADER = "Inference-Header-Content-Length"
+
+
+def encode(
+    spec: ModelSpec, request_id: str, response: Response, wishes: Wishes
+) -> tuple[bytes, Mapping[str, str]]:
+    """The body and its headers. Raises InferenceError if JSON cannot carry an output."""
+    document = heading(spec, request_id)
+    if response.parameters:
+        document["parameters"] = dict(response.parameters)
+    outputs = document["outputs"] = []
+    binary: list[bytes | memoryview] = []
+    for tensor in response.outputs or ():
+        entry: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+        }
+        outputs.append(entry)
+        if isinstance(tensor.data, Written):
+            continue
+        if wishes.binary.get(tensor.name, wishes.all_binary):
+            binary.append(tensor.content())
+            entry["parameters"] = {"binary_data_size": tensor.nbytes}
+        elif tensor.datatype in BINARY_ONLY:
+            raise invalid(
+                f"sending {tensor.datatype} data via JSON is not supported. Please use the binary "
+                f"data format for output {tensor.name}"
+            )
+        else:
+            entry["data"] = json_elements(tensor)
+    head = dumps(document)
+    if not binary:
+        return head, JSON
+    headers = {"Content-Type": "application/octet-stream", JSON_SIZE_HEADER: str(len(head))}
+    return b"".join([head, *binary]), headers
+
+
+def heading(spec: ModelSpec, request_id: str) -> dict[str, Any]:
+    names = {"model_name": spec.name, "model_version": spec.version}
+    return {"id": request_id, **names} if request_id else names
+
+
+def json_elements(tensor: Tensor) -> list[Any]:
+    try:
+        return elements.unpack(tensor.datatype, tensor.content())
+    except UnicodeDecodeError:
+        raise invalid(
+            f"output '{tensor.name}' is not UTF-8, so JSON cannot carry it; ask the infer route "
+            "for it with the parameter binary_data"
+        ) from None

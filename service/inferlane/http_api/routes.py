@@ -1,0 +1,89 @@
+"""Which handler answers which path."""
+
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from inferlane.http_api import control, fields
+from inferlane.http_api.gateway import Gateway
+from inferlane.http_api.generate import generate, generate_stream
+from inferlane.http_api.infer import infer
+from inferlane.http_api.status import answer
+
+# It takes the gateway, the request and the path's variable parts, and may raise InferenceError.
+Handler: TypeAlias = Callable[..., Awaitable[web.StreamResponse]]
+
+GET, POST = ("GET", "HEAD"), ("POST",)
+
+
+class Route(NamedTuple):
+    methods: tuple[str, ...]
+    pattern: str
+    handler: Handler
+    is_probe: bool = False  # answered while the server stops
+
+
+async def _live(gateway: Gateway, http: web.BaseRequest) -> web.Response:
+    return web.Response()
+
+
+async def _ready(gateway: Gateway, http: web.BaseRequest) -> web.Response:
+    return web.Response(status=200 if await gateway.service.repository.is_ready() else 400)
+
+
+async def _model_ready(
+    gateway: Gateway, http: web.BaseRequest, name: str, version: str
+) -> web.Response:
+    return web.Response(status=200 if await gateway.service.is_model_ready(name, version) else 400)
+
+
+def _json(call: Callable[..., Awaitable[object]]) -> Handler:
+    async def handle(gateway: Gateway, http: web.BaseRequest, *parts: str) -> web.Response:
+        data = await gateway.bodies.read_json(http) if http.method == "POST" else b""
+        result = await call(gateway.service, fields.document(data) if data.strip() else {}, *parts)
+        return web.Response() if result is None else answer(result)
+
+    return handle
+
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
+_REPOSITORY = r"/v2/repository(?:/([^/]+))?"
+_SYSTEM, _CUDA, _REGION = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/region/([^/]+)"
+
+_ROUTES = [
+    Route(POST, f"{_MODEL}/infer", infer),
+    Route(POST, f"{_MODEL}/generate", generate),
+    Route(POST, f"{_MODEL}/generate_stream", generate_stream),
+    Route(GET, "/v2/health/live", _live, is_probe=True),
+    Route(GET, "/v2/health/ready", _ready, is_probe=True),
+    Route(GET, f"{_MODEL}/ready", _model_ready, is_probe=True),
+    Route(GET, "/v2", _json(control.server_metadata)),
+    Route(GET, "/v2/models/stats", _json(control.statistics)),
+    Route(GET, _MODEL, _json(control.model_metadata)),
+    Route(GET, f"{_MODEL}/config", _json(control.model_config)),
+    Route(GET, f"{_MODEL}/stats", _json(control.statistics)),
+    Route(GET + POST, f"(?:{_MODEL}|/v2)/trace/setting", _json(control.trace_settings)),
+    Route(GET + POST, "/v2/logging", _json(control.log_settings)),
+    Route(POST, f"{_REPOSITORY}/index", _json(control.index)),
+    Route(POST, f"{_REPOSITORY}/models/([^/]+)/load", _json(control.load)),
+    Route(POST, f"{_REPOSITORY}/models/([^/]+)/unload", _json(control.unload)),
+    Route(GET, f"{_SYSTEM}(?:{_REGION})?/status", _json(control.region_status)),
+    Route(POST, f"{_SYSTEM}{_REGION}/register", _json(control.register_region)),
+    Route(POST, f"{_SYSTEM}(?:{_REGION})?/unregister", _json(control.unregister_region)),
+    Route(GET, f"{_CUDA}(?:{_REGION})?/status", _json(control.cuda_region_status)),
+    Route(POST, f"{_CUDA}{_REGION}/register", _json(control.register_cuda_region)),
+    Route(POST, f"{_CUDA}(?:{_REGION})?/unregister", _json(control.unregister_cuda_region)),
+]
+
+
+@functools.lru_cache(maxsize=1024)
+def match(raw_path: str) -> tuple[Route, tuple[str, ...]] | None:
+    """Parts are decoded only once they are split, since a name may hold an escaped slash."""
+    for route in _ROUTES:
+        if found := re.fullmatch(route.pattern, raw_path.removesuffix("/")):
+            return route, tuple(unquote(part) for part in found.groups(""))
+    return None

@@ -1,0 +1,56 @@
+"""Turns our errors into HTTP answers."""
+
+import json
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from inferlane.core.errors import Code, InferenceError, printable
+
+_STATUSES = {
+    Code.UNKNOWN: 400,
+    Code.INTERNAL: 500,
+    Code.NOT_FOUND: 404,
+    Code.INVALID_ARG: 400,
+    Code.UNAVAILABLE: 503,
+    Code.UNSUPPORTED: 501,
+    Code.ALREADY_EXISTS: 400,
+    Code.CANCELLED: 400,
+}
+_MAX_ERROR_CHARACTERS = 64 << 10
+JSON = {"Content-Type": "application/json"}
+
+
+class HttpError(InferenceError):
+    """A mistake in the use of HTTP itself, for which it has a status of its own."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(Code.INVALID_ARG, message)
+        self.status = status
+        self.headers = headers or {}
+
+
+def status_of(error: InferenceError) -> int:
+    return error.status if isinstance(error, HttpError) else _STATUSES[error.code]
+
+
+def error_document(error: InferenceError) -> dict[str, str]:
+    return {"error": printable(error.message[:_MAX_ERROR_CHARACTERS]) or error.code.name}
+
+
+def refusal(error: InferenceError) -> web.Response:
+    response = answer(error_document(error), status_of(error))
+    if isinstance(error, HttpError):
+        response.headers.update(error.headers)
+    return response
+
+
+def answer(document: object, status: int = 200) -> web.Response:
+    return web.Response(body=dumps(document), status=status, headers=JSON)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def dumps(document: object) -> bytes:
+    return _encode(document).encode()
