@@ -21,6 +21,7 @@ _log = logging.getLogger("inferlane")
 _protocol_log = logging.getLogger("aiohttp.server")
 _protocol_log.setLevel(logging.CRITICAL)
 
+_TRY = "; the routes are the v2 protocol's, such as /v2/health/live"
 _MAX_HEADER_BYTES = 64 << 10  # tokens with many claims pass aiohttp's 8 KB
 
 
@@ -80,7 +81,7 @@ class HttpServer:
     def _route(self, http: web.BaseRequest) -> tuple[routes.Route, tuple[str, ...]]:
         found = routes.match(http.rel_url.raw_path)
         if found is None:
-            raise HttpError(404, f"Not Found: no route has the path {http.path[:200]}")
+            raise HttpError(404, f"Not Found: no route has the path {http.path[:200]}{_TRY}")
         if http.method not in (methods := found[0].methods):
             problem = f"Method Not Allowed: {http.path[:200]} takes {methods[0]}, got {http.method}"
             raise HttpError(405, problem, {"Allow": ", ".join(methods)})
