@@ -61,13 +61,15 @@ class Rig:
         (folder.parent / "config.pbtxt").write_text(config)
 
     def add_onnx(self, name):
-        """Y = X + 5."""
-        graph = "add (float[n, m] X) => (float[n, m] Y) <float five = {5}> { Y = Add(X, five) }"
+        """Y = X + 5, and X as it came."""
+        outputs = "float[n, m] Y, float[n, m] X"
+        graph = f"add (float[n, m] X) => ({outputs}) <float five = {{5}}> {{ Y = Add(X, five) }}"
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> {graph}')
         folder = self.repository.path / name / "1"
         folder.mkdir(parents=True)
         onnx.save(model, folder / "model.onnx")
-        (folder.parent / "config.pbtxt").write_text(BATCHED + "dynamic_batching {}" + on_gpu(2))
+        config = BATCHED + out("X") + "dynamic_batching {}" + on_gpu(2)
+        (folder.parent / "config.pbtxt").write_text(config)
 
     def add_python(self, name, code, config):
         """Its code can use `kernels`, and `on_device(request)` for its input X."""

@@ -47,6 +47,21 @@ class TritonPythonModel:
         assert not y.is_cpu()
         return pb_utils.InferenceResponse([y])
 """
+_REUSING_CALLER = """
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        buffer = kernels.add(on_device(request), 0)
+        x = pb_utils.Tensor.from_dlpack("X", buffer)
+        call = pb_utils.InferenceRequest(
+            model_name="hundred", inputs=[x], requested_output_names=["Y"]
+        )
+        y = pb_utils.get_output_tensor_by_name(call.exec(), "Y")
+        kernels.add(buffer, 5000, in_place=True)  # the call is over, so this must not reach it
+        return pb_utils.InferenceResponse([y])
+"""
 
 # What each model adds to X, by output.
 EXPECTED = {
@@ -59,16 +74,26 @@ EXPECTED = {
     "through_host": {"Y": 102},
     "through_other_worker": {"Y": 102},
     "through_bls": {"Y": 111},
+    "reusing_a_bls_input": {"Y": 101},
     "ending_in_python": {"Y": 1001},
     "nested": {"Y": 112},
     "through_onnx": {"Y": 106},
+    "past_onnx": {"Y": 101},
 }
+WITH_ONNX = ("through_onnx", "past_onnx")
 
 
 def build(rig, onnx):
     if onnx:
         rig.add_onnx("onnx")
         rig.add_chain("through_onnx", "one", "onnx", "hundred")
+        rig.repository.add_ensemble(
+            "past_onnx",
+            BATCHED,
+            step("one", {"X": "X"}, {"Y": "a"}),
+            step("onnx", {"X": "a"}, {"X": "b"}),
+            step("hundred", {"X": "b"}, {"Y": "Y"}),
+        )
     batching = "dynamic_batching {}\n"
     rig.add_module("one", 1, config=batching, instances=on_gpu(2))
     rig.add_module("ten_in_place", 10, in_place=True)
@@ -77,6 +102,7 @@ def build(rig, onnx):
     rig.add_python("on_side_stream", _ON_SIDE_STREAM, BATCHED + ON_DEVICE)
     rig.add_python("from_thread", _FROM_THREAD, BATCHED + ON_DEVICE)
     rig.add_python("caller", _CALLER, BATCHED + ON_DEVICE)
+    rig.add_python("reusing_caller", _REUSING_CALLER, BATCHED + ON_DEVICE)
     rig.add_python("on_host", ADD_ONE, BATCHED + parameter("inferlane.worker_group", "gpu"))
     rig.add_python("elsewhere", ADD_ONE, BATCHED)
     rig.add_chain("three_steps", "one", "ten_in_place", "hundred")
@@ -86,6 +112,7 @@ def build(rig, onnx):
     rig.add_chain("through_host", "one", "on_host", "hundred")
     rig.add_chain("through_other_worker", "one", "elsewhere", "hundred")
     rig.add_chain("through_bls", "one", "caller", "hundred")
+    rig.add_chain("reusing_a_bls_input", "one", "reusing_caller")
     rig.add_chain("ending_in_python", "one", "by_capsule")
     rig.add_chain("nested", "one", "three_steps")
     rig.repository.add_ensemble(

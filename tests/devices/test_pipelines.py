@@ -53,7 +53,7 @@ def assert_nothing_is_left(client):
     eventually(lambda: report(client)["allocated"] == 0, "device memory to be freed")
 
 
-@pytest.mark.parametrize("model", [m for m in scenarios.EXPECTED if m != "through_onnx"])
+@pytest.mark.parametrize("model", [m for m in scenarios.EXPECTED if m not in scenarios.WITH_ONNX])
 def test_answers_are_right_and_every_tensor_is_freed(client, model):
     for _ in range(3):
         assert scenarios.wrong_answers(client, model) == []

@@ -73,7 +73,7 @@ class TritonPythonModel:
         return [reply(Y=x + 0)]
 """
 IMPORTER = """
-import importlib, pickle
+import importlib.util, pickle
 import helper
 import package.inner
 from package import inner
@@ -82,6 +82,7 @@ from . import helper as relative
 sys.path.insert(0, str(HERE / "vendor"))
 import vendored
 
+by_name = [sys.modules[name] for name in ("helper", "package.inner")]
 calls = 0
 
 class TritonPythonModel:
@@ -94,7 +95,9 @@ class TritonPythonModel:
         import late, model, json as installed
         seen = {
             "names": [m.NAME for m in (helper, relative, package.inner, inner, vendored, late)]
-            + [self.unpickled.NAME, importlib.import_module("dynamic").NAME, inner.helper.NAME],
+            + [self.unpickled.NAME, importlib.import_module("dynamic").NAME, inner.helper.NAME]
+            + [module.NAME for module in by_name],
+            "found": importlib.util.find_spec("late").origin == late.__file__,
             "calls": model.calls,
             "installed": hasattr(installed, "dumps"),
         }
@@ -187,7 +190,8 @@ def test_a_decoupled_step_hands_on_each_response(client):
 def test_each_model_keeps_its_own_modules_and_its_label(server, client):
     for calls, name in [(1, "left"), (1, "right"), (2, "left")]:
         assert json.loads(infer(client, name, {})["SEEN"][0]) == {
-            "names": [name] * 9,
+            "names": [name] * 11,
+            "found": True,
             "calls": calls,
             "installed": True,
             "folder": str(server.repository.path / name / "1"),

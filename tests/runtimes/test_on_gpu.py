@@ -80,5 +80,6 @@ def test_onnx_runtime_binds_tensors_on_the_device(tmp_path):
     scenarios.build(rig, onnx=True)
     with rig.serve() as server:
         client = server.ready().client()
-        assert scenarios.wrong_answers(client, "through_onnx") == []
+        for model in scenarios.WITH_ONNX:
+            assert scenarios.wrong_answers(client, model) == []
         assert infer(client, "onnx", {"X": rows(0, width=0)})["Y"].shape == (1, 0)

@@ -50,6 +50,7 @@ def build(repository):
     add(repository, "in_folder", ARITHMETIC, file="model.onnx/model.onnx")
     add(repository, "tuned", ARITHMETIC, parameter("intra_op_thread_count", 1) + parameter("x", 1))
     add(repository, "text", identity(TensorProto.STRING))
+    add(repository, "through", graph([("Neg", "x", "y")], "x", "xy", shape=("n",)))
     add(repository, "scalar", identity(TensorProto.INT64, ()))
     for name in ("BOOL", "FLOAT16", "BFLOAT16", "UINT8"):
         add(repository, name, identity(getattr(TensorProto, name)))
@@ -104,6 +105,16 @@ def test_a_batch_is_split_by_each_requests_rows(client):
 def test_datatypes_and_shapes_cross(client, model, x):
     y = infer(client, model, {"x": x})["y"]
     assert (y.dtype, y.shape, y.tolist()) == (x.dtype, x.shape, x.tolist())
+
+
+@pytest.mark.parametrize("size", [0, 4, 300, 100_000])
+def test_an_input_may_also_be_an_output(client, size):
+    inputs = [np.arange(size, dtype=np.float32) + n for n in range(10)]
+    futures = [infer_later(client, "through", {"x": x}) for x in inputs]
+    for x, future in zip(inputs, futures, strict=True):
+        answer = future.result(60)
+        assert np.array_equal(answer["x"], x)
+        assert np.array_equal(answer["y"], -x)
 
 
 def test_a_failed_run_fails_only_its_request(client):

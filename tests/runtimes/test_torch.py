@@ -9,10 +9,11 @@ import torch
 from tritonclient.utils import InferenceServerException
 
 from tests.support.clients import floats, infer, infer_later
-from tests.support.models import inp, out, parameter
+from tests.support.models import X_TO_Y, inp, out, parameter, step
 from tests.support.programs import require
 
 FLAGS = ["--exit-on-error=false"]
+GROUP = parameter("inferlane.worker_group", "torch")
 FOUR_AT_ONCE = (
     "max_batch_size: 8\n"
     "dynamic_batching { preferred_batch_size: 4 max_queue_delay_microseconds: 60000000 }\n"
@@ -71,6 +72,56 @@ class Keyword(torch.nn.Module):
         return {"scaled": x * times + shift}
 
 
+class Capitals(torch.nn.Module):
+    def forward(self, A, B):
+        return A - B
+
+
+class NestedArguments(torch.nn.Module):
+    def forward(self, Pair, left, right):
+        return Pair[0] - Pair[1] + (left["ids"] - right["ids"]) * left["Mask"]
+
+
+class Keyed(torch.nn.Module):
+    def forward(self, x):
+        return {"hidden": [x + 1, x + 2], "logits": [x + 100]}
+
+
+class NeedsMask(torch.nn.Module):
+    def forward(self, x, mask: torch.Tensor | None):
+        return x if mask is None else x * mask
+
+
+class Imaginary(torch.nn.Module):
+    def forward(self, x):
+        return torch.view_as_complex(x).conj().imag
+
+
+class ListFirst(torch.nn.Module):
+    def forward(self, x):
+        return [x + n for n in range(int(x[0]))], x + 100
+
+
+class Split(torch.nn.Module):
+    def forward(self, words: list[str]):
+        return " ".join(words).split(" ")
+
+
+class ReturnsWeights(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.zeros(1))
+        self.dropout = torch.nn.Dropout()
+
+    def forward(self, X):
+        return self.dropout(self.weights).type_as(X)
+
+
+class ReturnsZero(torch.nn.Module):
+    def forward(self, X):
+        return torch.zeros(1)
+
+
 class Bomb:
     def __reduce__(self):
         return (print, ("the pickle ran",))
@@ -88,6 +139,25 @@ class Net(torch.nn.Module):
     def forward(self, x):
         return self.layer(x)
 """
+FORWARD = """
+import torch
+
+class Net(torch.nn.Module):
+    def forward(self, {}):
+        return {}
+"""
+IN_PLACE = """
+class TritonPythonModel:
+    def execute(self, requests):
+        x = get(requests[0], "X")
+        x += 1
+        return [reply(Y=x)]
+"""
+KEEPERS = {
+    "script_weights": lambda: script(ReturnsWeights()),
+    "export_weights": lambda: export(ReturnsWeights().eval(), torch.ones(1)),
+    "script_constant": lambda: script(ReturnsZero()),
+}
 
 
 def add(repository, name, save, config=None, file="model.pt", grouped=True):
@@ -97,7 +167,7 @@ def add(repository, name, save, config=None, file="model.pt", grouped=True):
         save(folder / file)
     if config is not None:
         # One worker for all of them, since each would spend seconds importing torch.
-        group = parameter("inferlane.worker_group", "torch") if grouped else ""
+        group = GROUP if grouped else ""
         (folder.parent / "config.pbtxt").write_text(config + group)
     return folder
 
@@ -115,7 +185,58 @@ def export(module, *args, dynamic=None, **kwargs):
     return save
 
 
+def forward(arguments, result):
+    return lambda path: path.write_text(FORWARD.format(arguments, result))
+
+
 def build(repository):
+    build_formats(repository)
+    build_signatures(repository)
+    repository.add("in_place", IN_PLACE, X_TO_Y + GROUP)
+    for name, save in KEEPERS.items():
+        add(repository, name, save(), X_TO_Y)
+        steps = step(name, {"X": "X"}, {"Y": "t"}), step("in_place", {"X": "t"}, {"Y": "Y"})
+        repository.add_ensemble(f"after_{name}", X_TO_Y, *steps)
+    for count in (3, 5):
+        config = 'backend: "pytorch"\n' + X_TO_Y + parameter("INTRA_OP_THREAD_COUNT", count)
+        save = forward("X", "X * torch.get_num_threads()")
+        add(repository, f"threads_{count}", save, config, "model.py")
+
+
+def build_signatures(repository):
+    def one():
+        return torch.ones(1)
+
+    x, y, optional = inp("x"), out("y"), "optional: true"
+    text = inp("words", "BYTES") + out("y", "BYTES")
+    capitals = export(Capitals(), one(), one())
+    nested = (one(), one()), {"ids": one(), "Mask": one()}, {"ids": one()}
+    up_to_four = ({0: torch.export.Dim("batch", max=4)},)
+    bounded = export(Capitals(), torch.ones(3, 1), torch.ones(3, 1), dynamic=up_to_four * 2)
+    for name, save, config in [
+        ("capitals", capitals, inp("B") + inp("A") + y),
+        ("nested_arguments", export(NestedArguments(), *nested), ""),
+        ("keyed", export(Keyed(), one()), x + out("logits_0")),
+        ("export_typo", export(Keyed(), one()), x + out("logit_0")),
+        ("script_typo", script(FromDict()), inp("p") + inp("q") + out("FIRST")),
+        ("bounded", bounded, "max_batch_size: 5\n"),
+        ("within_bounds", bounded, "max_batch_size: 4\n"),
+        ("needs_mask", script(NeedsMask()), x + inp("mask", extra=optional) + y),
+        ("not_optional", capitals, inp("A") + inp("B", extra=optional) + y),
+        ("imaginary", script(Imaginary()), inp("x", dims=[1, 2]) + y),
+        ("list_first", script(ListFirst()), x + out("OUTPUT__0") + out("OUTPUT__1")),
+        ("split", script(Split()), "max_batch_size: 4\n" + text),
+    ]:
+        add(repository, name, save, config)
+    for name, save, inputs in [
+        ("star", forward("a, *rest", "a - rest[0] * rest[1]"), ["c__2", "a__0", "b__1"]),
+        ("stars", forward("a, /, **rest", "a - rest['b'] * rest['c']"), ["c", "a", "b"]),
+    ]:
+        config = 'backend: "pytorch"\n' + "".join(map(inp, inputs)) + y
+        add(repository, name, save, config, "model.py")
+
+
+def build_formats(repository):
     difference, pair = script(Difference()), (torch.ones(2, 3), torch.ones(2, 3))
     batch = {0: torch.export.Dim("batch")}
     exported = export(Difference(), *pair, dynamic=(batch, batch))
@@ -252,6 +373,70 @@ def test_an_export_keeps_its_keywords_constants_and_result_keys(client):
     assert answers(client, "keyword", x=floats(1, 2), shift=floats(1, 1)) == {"scaled": [4, 7]}
 
 
+def test_an_export_has_the_names_that_its_author_gave(client):
+    assert answers(client, "capitals", A=floats(10), B=floats(1)) == {"y": [9]}
+    inputs = {"Pair_0": 10, "Pair_1": 1, "left_ids": 5, "Mask": 100, "right_ids": 3}
+    arrays = {name: floats(value) for name, value in inputs.items()}
+    assert answers(client, "nested_arguments", **arrays) == {"OUTPUT__0": [209]}
+    assert answers(client, "keyed", x=floats(1)) == {"logits_0": [101]}
+
+
+def test_a_batch_may_be_as_large_as_an_exports_bound(client):
+    ones = np.ones((4, 1), np.float32)
+    assert answers(client, "within_bounds", A=ones, B=ones) == {"OUTPUT__0": [[0]] * 4}
+
+
+def test_forward_may_take_any_number_of_arguments(client):
+    a, b, c = floats(10), floats(2), floats(3)
+    assert answers(client, "star", a__0=a, b__1=b, c__2=c) == {"y": [4]}
+    assert answers(client, "stars", a=a, b=b, c=c) == {"y": [4]}
+
+
+def test_an_optional_input_with_no_default_is_none(client):
+    assert answers(client, "needs_mask", x=floats(3)) == {"y": [3]}
+    assert answers(client, "needs_mask", x=floats(3), mask=floats(2)) == {"y": [6]}
+
+
+def test_a_sign_that_torch_has_put_off_is_applied(client):
+    assert answers(client, "imaginary", x=floats([1, 2])) == {"y": [-2]}
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_a_list_in_the_result_does_not_move_what_follows_it(client, length):
+    answer = infer(client, "list_first", {"x": floats(length)}, outputs=["OUTPUT__1"])
+    assert answer["OUTPUT__1"].tolist() == [100 + length]
+
+
+def test_a_list_of_strings_is_divided_among_the_rows(client):
+    words = np.array([["a b"], ["c d"]], object)
+    assert answers(client, "split", words=words) == {"y": [[b"a", b"b"], [b"c", b"d"]]}
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "error"),
+    [
+        ("script_typo", {"p": floats(1), "q": floats(1)}, "'FIRST', but.*did you mean 'first'"),
+        ("not_optional", {"A": floats(1)}, "INVALID_ARGUMENT.*input 'B' is optional in the config"),
+        ("list_first", {"x": floats(2)}, "'OUTPUT__0' must be a tensor or a list of strings"),
+        ("words", {"words": np.array([b"\xff"], object)}, "INVALID_ARGUMENT.*must hold UTF-8"),
+        ("split", {"words": np.array([["a b"], ["c"]], object)}, "3 strings.*each of 2 rows"),
+    ],
+)
+def test_a_request_that_has_no_right_answer_says_why(client, model, inputs, error):
+    with pytest.raises(InferenceServerException, match=error):
+        infer(client, model, inputs)
+
+
+@pytest.mark.parametrize("model", KEEPERS)
+def test_the_next_step_cannot_write_to_a_modules_own_memory(client, model):
+    assert [answers(client, f"after_{model}", X=floats(0)) for _ in range(4)] == [{"Y": [1]}] * 4
+
+
+def test_each_model_of_a_worker_has_its_own_thread_count(client):
+    for count in (3, 5, 3):
+        assert answers(client, f"threads_{count}", X=floats(1)) == {"Y": [count]}
+
+
 def test_a_class_beside_a_state_dict_is_served(client):
     assert answers(client, "eager", x=floats(3, 4)) == {"y": [7]}
 
@@ -274,6 +459,8 @@ def reason_of(client, model):
         ("half_named", "input 'b' would be matched by its position to 'a'"),
         ("wrong_type", "input 'a' is TYPE_INT32 in the config, but TYPE_FP32 in the model"),
         ("fixed_batch", "has the shape [2,3] in the model, so it cannot be batched"),
+        ("bounded", "max_batch_size is 5, but the model takes at most 4 rows of input 'A'"),
+        ("export_typo", "['hidden_0', 'hidden_1', 'logits_0']; did you mean 'logits_0'?"),
         ("state_dict", "was written by torch.save"),
         ("pointer", "is a Git LFS pointer"),
         ("garbage", "is not TorchScript, a torch.export file or an AOTInductor package"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inferlane.runtimes.tensors.files import load_once
-from inferlane.runtimes.torch import state
+from inferlane.runtimes.torch import state, storages
 
 
 class Base(torch.nn.Module):
@@ -46,6 +46,37 @@ class WritesView(Base):
 class ReturnsBuffer(Base):
     def forward(self, x):
         return x + 1, self.memory.view(1, 2)
+
+
+class WritesThroughCast(Base):
+    def forward(self, x):
+        return x + self.memory.type_as(x).add_(1)
+
+
+class WritesThroughEinsum(Base):
+    def forward(self, x):
+        return x + torch.einsum("i->i", [self.memory]).add_(1)
+
+
+class WritesOwnResults(Base):
+    def forward(self, x):
+        return torch.einsum("ij,j->i", [x.type_as(self.memory).add_(1), self.memory]).add_(1)
+
+
+class ReturnsConstant(Base):
+    def forward(self, x):
+        return x + 1, (torch.arange(2.0) + 1).type_as(x)
+
+
+class Holder(Base):
+    def __init__(self):
+        super().__init__()
+        self.layers[0].plain = torch.ones(2)
+        self.listed = [torch.ones(2)]
+
+    def forward(self, x):
+        plain, listed = self.layers[0].plain[1:], self.listed[0][1:]
+        return x + 1, self.memory[1:], self.layers[0].bias, plain, listed
 
 
 class SetsAttribute(Base):
@@ -93,6 +124,9 @@ def use_of(analyse, kind):
         (BranchesOnAttribute, (False, False)),
         (WritesBuffer, (True, True)),
         (WritesView, (True, True)),
+        (WritesThroughCast, (True, True)),
+        (WritesThroughEinsum, (True, True)),
+        (WritesOwnResults, (False, False)),
         (ReturnsBuffer, (False, True)),
     ],
 )
@@ -103,6 +137,24 @@ def test_a_graph_tells_what_it_does_to_its_module(analyse, kind, writes_and_expo
 @pytest.mark.parametrize("kind", [SetsAttribute, WritesInBranch])
 def test_state_that_only_a_script_can_have_is_found(kind):
     assert use_of(scripted, kind) == (True, True)
+
+
+@pytest.mark.parametrize("analyse", [scripted, traced])
+def test_a_result_that_torchscript_computes_only_once_is_copied(analyse):
+    assert use_of(analyse, ReturnsConstant) == (False, True)
+
+
+@pytest.mark.parametrize("form", ["script", "trace", "export"])
+def test_a_modules_own_memory_is_told_by_its_address(form):
+    module, x = Holder().eval(), torch.ones(3, 2)
+    with warnings.catch_warnings(action="ignore"):
+        if form == "export":
+            module = torch.export.export(module, (x,)).module()
+            own = storages.of_module(module)
+        else:
+            module = torch.jit.script(module) if form == "script" else torch.jit.trace(module, x)
+            own = storages.of_script(module)
+    assert [storages.address(y) in own for y in module(x)] == [False, True, True, True, True]
 
 
 def test_a_file_is_loaded_once_for_each_device_while_it_may_be_shared(tmp_path):

@@ -78,6 +78,13 @@ class Devices:
             return local[0]
         return transfers.gather(local)
 
+    def snapshot(self, array: Array) -> Array:
+        """A copy, where the array is, that nothing this thread does to it later can reach."""
+        copy = self.join_in_place([replace(array, shared=True)])
+        if isinstance(copy, DeviceArray) and copy.ready is not None:  # it is only queued
+            self[copy.device_id].device.current_stream().wait(copy.ready)
+        return copy
+
     def receive(self, source: Any) -> DeviceArray:
         """Take a device tensor from model code, ready after this thread's queued work."""
         if isinstance(source, DeviceArray):

@@ -60,6 +60,7 @@ class Lane:
         self.warming = False
         self.up = False
         self.broken: str | None = None  # why waiting for it is no use
+        self.lost_among_others = False  # its worker ended while several models loaded there
         self.has_probe = False
         self.batches: deque[Batch] = deque()  # sent, and not yet done
         self.jobs: set[Job] = set()  # sent, and not yet answered in full
@@ -70,6 +71,10 @@ class Lane:
         self._up_since = 0.0
         self._restart: asyncio.Task[None] | None = None
         self._probe: asyncio.Task[bool] | None = None
+
+    @property
+    def loading(self) -> bool:
+        return not self.up and self._restart is None
 
     async def open(self) -> None:
         """Have a worker read the model's file. Like the next three, it raises LoadError."""

@@ -186,6 +186,8 @@ class Link:
                 if not answer.done():
                     answer.set_exception(LoadError(f"the worker {self._cause}"))
             lanes, self.lanes = list(self.lanes.values()), {}
+            loading = {lane.spec.name for lane in lanes if lane.loading}
             for lane in lanes:
+                lane.lost_among_others = lane.loading and len(loading) > 1
                 lane.on_lost(self, self._cause)
             self._payloads.close()

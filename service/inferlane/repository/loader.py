@@ -9,10 +9,12 @@ from inferlane.core.request import Servable
 from inferlane.core.spec import ModelSpec, StepSpec
 from inferlane.core.statistics import Statistics
 from inferlane.pool.cpus import available_cpus
+from inferlane.pool.lane import Lane
 from inferlane.pool.pool import Pool
 from inferlane.repository.config_json import with_completion
 from inferlane.repository.defaults import fill_batching
 from inferlane.repository.entry import Entry, Generation, Served
+from inferlane.repository.retries import Retries
 from inferlane.repository.settings import check_settings
 from inferlane.repository.source import LoadOptions, Source, pointing_at
 from inferlane.repository.specs import full_spec, placement_spec
@@ -31,6 +33,7 @@ class Loader:
         self._options = options
         self._on_change = on_change
         self._slots = asyncio.Semaphore(max(4, available_cpus()))
+        self._retries = Retries()
 
     async def start(self, entry: Entry, generation: Generation) -> None:
         """The caller stops the generation's lanes if this fails."""
@@ -74,9 +77,21 @@ class Loader:
             await self._slots.acquire()
 
     async def _start(self, entry: Entry, generation: Generation, spec: ModelSpec) -> Served:
-        source, config = generation.source, generation.source.config
-        lanes = self._pool.place(spec)
-        generation.lanes += lanes
+        earlier = generation.lanes  # those of its other versions
+
+        def place() -> list[Lane]:
+            lanes = self._pool.place(spec)
+            generation.lanes = earlier + lanes
+            return lanes
+
+        return await self._retries.run(
+            place, lambda lanes: self._load(entry, generation.source, spec, lanes)
+        )
+
+    async def _load(
+        self, entry: Entry, source: Source, spec: ModelSpec, lanes: list[Lane]
+    ) -> Served:
+        config = source.config
         async with self._slots:
             await _all(lane.open() for lane in lanes)
             if self._options.auto_complete:

@@ -6,26 +6,32 @@ which sends `import utils` to that package, also when a function runs it much la
 
 import builtins
 import contextlib
+import functools
 import importlib
 import importlib.util
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from inferlane.runtimes.sources import ExactLoader, import_exactly_from
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _MARK = "__inferlane_namespace__"
 _INSTALLED = tuple(sys.path)
 _numbers = itertools.count(1)
 _namespaces: dict[str, "Namespace"] = {}
 _loading = threading.RLock()
+_next_to_load = threading.Lock()  # held while waiting, so that who lets go cannot push back in
 _import_module = importlib.import_module
+_find_spec = importlib.util.find_spec
 
 
 class Namespace:
@@ -37,9 +43,9 @@ class Namespace:
         self._file = file
         self._folder = os.path.realpath(file.parent.parent) + os.sep
         self._search = [str(file.parent), str(file.parent.parent)]
-        self.loader: int | None = None  # the thread that is inside `loading`
         self._owned: set[str] = set()
         self._foreign: set[str] = set()
+        self._aliases = _Aliases(self)
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = self._search
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -47,6 +53,7 @@ class Namespace:
         if _PrivateFinder not in sys.meta_path:
             sys.meta_path.insert(0, _PrivateFinder)
             importlib.import_module = _import_module_for_caller
+            importlib.util.find_spec = _find_spec_for_caller
 
     def import_model(self) -> ModuleType:
         name = f"{self.package}.{self._file.stem}"
@@ -71,17 +78,11 @@ class Namespace:
 
         Those names are global, so one model at a time has them.
         """
-        with _loading:
-            finder = _AliasFinder(self)
-            sys.meta_path.insert(0, finder)
-            self.loader = threading.get_ident()
-            try:
-                yield
-            finally:
-                self.loader = None
-                sys.meta_path.remove(finder)
-                for name in finder.aliases:
-                    sys.modules.pop(name, None)
+        self._aliases.install()
+        try:
+            yield
+        finally:
+            self._aliases.withdraw()
 
     def owns(self, name: str) -> bool:
         """Whether the name would resolve to the model's folder if it had a process of its own."""
@@ -125,8 +126,9 @@ class Namespace:
     ) -> ModuleType:
         if level or not self.owns(name):
             return builtins.__import__(name, globals, locals, fromlist, level)
+        aliases = _Aliases.of_this_thread()
         if fromlist == []:  # C code, such as pickle, which then looks for the name in sys.modules
-            if self.loader != threading.get_ident():
+            if aliases is None:
                 raise ModuleNotFoundError(
                     f"in a worker group, '{name}' can be found by name only while the model "
                     "loads; unpickle in `initialize`",
@@ -134,6 +136,8 @@ class Namespace:
                 )
             return builtins.__import__(name)
         module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
+        if aliases is self._aliases:
+            aliases.add(name)
         return module if fromlist else sys.modules[f"{self.package}.{name.partition('.')[0]}"]
 
 
@@ -147,6 +151,23 @@ def of_caller() -> Namespace | None:
     return None
 
 
+def letting_others_load(wait: Callable[P, T]) -> Callable[P, T]:
+    """For a call that may wait for another model, which may itself be waiting its turn to load."""
+
+    @functools.wraps(wait)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        aliases = _Aliases.of_this_thread()
+        if aliases is None or aliases.process != os.getpid():  # a forked child is in nobody's way
+            return wait(*arguments, **keywords)
+        aliases.withdraw()
+        try:
+            return wait(*arguments, **keywords)
+        finally:
+            aliases.install()
+
+    return call
+
+
 def _is_installed(place: str) -> bool:
     return os.path.dirname(place.removesuffix(os.sep + "__init__.py")) in _INSTALLED
 
@@ -156,6 +177,14 @@ def _import_module_for_caller(name: str, package: str | None = None) -> ModuleTy
     if namespace and namespace.owns(name):
         name = f"{namespace.package}.{name}"
     return _import_module(name, package)
+
+
+def _find_spec_for_caller(name: str, package: str | None = None) -> ModuleSpec | None:
+    # Only for the model's own code: a library could not import what it was told of.
+    namespace = sys._getframe(1).f_builtins.get(_MARK)
+    if namespace and not name.startswith(".") and namespace.owns(name):
+        name = f"{namespace.package}.{name}"
+    return _find_spec(name, package)
 
 
 class _PrivateLoader(ExactLoader):
@@ -179,15 +208,51 @@ class _PrivateFinder:
         return spec
 
 
-class _AliasFinder:
+class _Aliases:
+    """The plain names of one model's modules, for the thread that loads it."""
+
+    _installed: "_Aliases | None" = None
+
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
-        self.aliases: list[str] = []
+        self._thread: int | None = None
+        self._modules: dict[str, ModuleType] = {}
+        self.process = os.getpid()
+
+    @classmethod
+    def of_this_thread(cls) -> "_Aliases | None":
+        aliases = cls._installed
+        return aliases if aliases and aliases._thread == threading.get_ident() else None
+
+    def install(self) -> None:
+        with _next_to_load:
+            _loading.acquire()
+        self._thread = threading.get_ident()
+        _Aliases._installed = self
+        sys.meta_path.insert(0, self)
+        self._modules = {n: m for n, m in self._modules.items() if n not in sys.modules}
+        sys.modules.update(self._modules)
+
+    def withdraw(self) -> None:
+        try:
+            _Aliases._installed = None
+            for name in self._modules:
+                sys.modules.pop(name, None)
+            sys.meta_path.remove(self)
+        finally:
+            _loading.release()
+
+    def add(self, name: str) -> None:
+        """Name a module that has been imported, and the packages that hold it."""
+        for part in itertools.accumulate(name.split("."), "{}.{}".format):
+            module = sys.modules.get(f"{self._namespace.package}.{part}")
+            if module and part not in sys.modules:
+                sys.modules[part] = self._modules[part] = module
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if threading.get_ident() != self._namespace.loader or not self._namespace.owns(name):
+        if threading.get_ident() != self._thread or not self._namespace.owns(name):
             return None
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
@@ -196,5 +261,5 @@ class _AliasFinder:
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        self.aliases.append(name)
-        sys.modules[name] = _import_module(f"{self._namespace.package}.{name}")
+        private = _import_module(f"{self._namespace.package}.{name}")
+        sys.modules[name] = self._modules[name] = private

@@ -4,7 +4,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -90,8 +89,7 @@ class Calls:
         local = self._shared and self._is_local(call.model, call.version)
         if local:
             # The caller still has its tensors, and either model may write to them.
-            join = self._devices.join_in_place
-            inputs = [(name, join([replace(array, shared=True)])) for name, array in inputs]
+            inputs = [(name, self._devices.snapshot(array)) for name, array in inputs]
         tensors = self._tensors.offer(inputs, tuple(n for n, _ in inputs) if local else ())
         call_id = next(self._ids)
         replies = Replies(call_id, self._inbox, self._outbox)

@@ -9,10 +9,11 @@ import numpy as np
 
 from inferlane.core.arrays import Array, DeviceArray, HostArray, view_memory
 from inferlane.core.datatypes import BYTES
-from inferlane.core.errors import LoadError, invalid
+from inferlane.core.errors import LoadError
 from inferlane.devices.base import Stream
 from inferlane.runtimes.base import Config, Instance, NamedArrays, Services
 from inferlane.runtimes.onnx.session import open_session, unused_parameters
+from inferlane.runtimes.tensors import text
 from inferlane.runtimes.tensors.module import Port, Signature
 
 # ONNX Runtime's name for each datatype, and its number in ONNX's TensorProto.
@@ -88,14 +89,18 @@ class OnnxModule:
             stream.record().synchronize()
         self._session.run_with_iobinding(binding)
         values = binding.get_outputs()
-        return [(n, self._adopt(n, value)) for n, value in zip(outputs, values, strict=True)]
+        return [
+            (n, self._adopt(n, value, inputs)) for n, value in zip(outputs, values, strict=True)
+        ]
 
-    def _adopt(self, name: str, value: Any) -> Array:
+    def _adopt(self, name: str, value: Any, inputs: Mapping[str, Array]) -> Array:
         datatype, shape = self._datatypes[name], tuple(value.shape())
         address = 0 if 0 in shape else value.data_ptr()
+        # An input that is also an output comes back as it was bound, owning nothing.
+        owner = (value, [a for a in inputs.values() if 0 <= address - a.address < a.nbytes])
         if value.device_name() == "cuda":
-            return DeviceArray(datatype, shape, address, self._instance.device_id, value)
-        return HostArray(datatype, view_memory(address, datatype, shape, value))
+            return DeviceArray(datatype, shape, address, self._instance.device_id, owner)
+        return HostArray(datatype, view_memory(address, datatype, shape, owner))
 
     def _run_on_arrays(self, inputs: Mapping[str, Array], outputs: tuple[str, ...]) -> NamedArrays:
         feed = {}
@@ -119,8 +124,4 @@ def _port(arg: Any, declared: Config | None) -> Port:
 
 
 def _decoded(name: str, array: HostArray) -> Any:
-    try:
-        texts = [element.decode() for element in array.values.ravel()]
-    except UnicodeDecodeError as error:
-        raise invalid(f"input '{name}' must hold UTF-8 text: {error}") from None
-    return np.array(texts, np.object_).reshape(array.shape)
+    return np.array(text.decode(name, array), np.object_).reshape(array.shape)

@@ -15,6 +15,7 @@ class Port(NamedTuple):
     name: str
     datatype: str
     shape: Shape | None  # whole, with -1 for any size; None if even the rank is unknown
+    max_rows: int | None = None  # the file's limit on a free first dimension
 
 
 class Signature(NamedTuple):

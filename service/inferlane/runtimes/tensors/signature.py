@@ -45,6 +45,11 @@ def check(config: Config, signature: Signature) -> None:
                     f"{list(by_name)}{suggestion(name, by_name)}"
                 )
             _check_tensor(kind, tensor, by_name[name], batched)
+            if (limit := by_name[name].max_rows) is not None and limit < config["max_batch_size"]:
+                raise LoadError(
+                    f"max_batch_size is {config['max_batch_size']}, but the model takes at most "
+                    f"{limit} rows of {kind} '{name}'; lower it, or export with a larger maximum"
+                )
     declared = {tensor["name"] for tensor in config["input"]}
     if missing := [port.name for port in signature.inputs if port.name not in declared]:
         raise LoadError(f"the model takes the inputs {missing}, which the config lacks")

@@ -1,8 +1,7 @@
 """Opens the kinds of file that torch saves. Their names do not tell them apart."""
 
 import contextlib
-import inspect
-import pickle
+import math
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -14,28 +13,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 from inferlane.core.errors import LoadError
-from inferlane.runtimes.namespaces import Namespace
-from inferlane.runtimes.tensors.files import refuse_placeholder
 from inferlane.runtimes.tensors.module import Port
-from inferlane.runtimes.torch import state
+from inferlane.runtimes.torch import nesting, source, state, storages
+from inferlane.runtimes.torch.program import Argument, Program
 from inferlane.runtimes.torch.tensors import DATATYPES
-
-
-@dataclass
-class Program:
-    call: Callable[[dict[str, Any]], Any]  # takes the arguments by name
-    arguments: list[str]
-    required: list[str]
-    state: state.StateUse
-    takes_dict: bool = False  # one Dict[str, Tensor] that holds every input
-    inputs: list[Port] | None = None
-    outputs: list[Port] | None = None  # named only where the model returns a dict
 
 
 def load(file: Path, device: torch.device | None) -> Program:
     """`device` None leaves the weights where they were saved."""
     if file.suffix == ".py":
-        return _from_source(file, device)
+        return source.load(file, device)
     names = []
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         names = archive.namelist()
@@ -45,8 +32,8 @@ def load(file: Path, device: torch.device | None) -> Program:
         return _exported(file, device)
     if any(name.endswith("constants.pkl") for name in names):
         return _torchscript(file, device)
-    if (source := file.with_name("model.py")).exists():
-        return _from_source(source, device, file)
+    if (code := file.with_name("model.py")).exists():
+        return source.load(code, device, file)
     if any(name.endswith("data.pkl") for name in names):
         raise LoadError(
             f"{file} was written by torch.save, so it holds a state dict or a pickled module and "
@@ -63,11 +50,15 @@ def _torchscript(file: Path, device: torch.device | None) -> Program:
     if not hasattr(module, "forward"):
         raise LoadError(f"the module in {file} has no forward method")
     declared = module.forward.schema.arguments[1:]
+    arguments = [
+        Argument(a.name, a.has_default_value(), isinstance(a.type, torch.OptionalType))
+        for a in declared
+    ]
     return Program(
         lambda arguments: module.forward(**arguments),
-        [argument.name for argument in declared],
-        [argument.name for argument in declared if not argument.has_default_value()],
+        lambda _: arguments,
         state.of_script(module),
+        storages.of_script(module),
         takes_dict=len(declared) == 1 and isinstance(declared[0].type, torch.DictType),
     )
 
@@ -81,22 +72,36 @@ def _exported(file: Path, device: torch.device | None) -> Program:
         program = move_to_device_pass(program, device)
     signature = program.graph_signature
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    # An argument that was not a tensor at export is part of the program, and must be repeated.
-    leaves = [
-        spec.arg.value if hasattr(spec.arg, "value") else _Input(spec.arg.name)
+    in_spec = program.call_spec.in_spec
+    given = [
+        spec.arg
         for spec in signature.input_specs
         if spec.kind == torch.export.graph_signature.InputKind.USER_INPUT
     ]
-    names = [leaf.name for leaf in leaves if isinstance(leaf, _Input)]
+    # The graph's own names will not do: export lowercases them and joins keys to them.
+    call = program.module_call_graph[0].signature
+    names = nesting.argument_names(in_spec, (call and call.forward_arg_names) or ())
+    leaves: list[object] = []
+    inputs = []
+    for argument, name in zip(given, names, strict=True):
+        if hasattr(argument, "value"):  # not a tensor at export, so it must be repeated as it was
+            leaves.append(argument.value)
+        else:
+            example = examples[argument.name]
+            port = _port(name or argument.name, example)
+            inputs.append(port._replace(max_rows=_max_rows(example, program.range_constraints)))
+            leaves.append(_Input(port.name))
     returned = [examples.get(n) if isinstance(n, str) else n for n in signature.user_outputs]
     results = pytree.tree_unflatten(returned, program.call_spec.out_spec)
+    module = program.module()
     return Program(
-        _caller(program.module(), leaves, program.call_spec.in_spec),
-        names,
-        names,
+        _caller(module, leaves, in_spec),
+        lambda _: [Argument(port.name) for port in inputs],
         state.of_export(program),
-        inputs=[_port(name, examples[name]) for name in names],
-        outputs=[_port(key or "", example) for key, example in flatten(results)],
+        storages.of_module(module),
+        fixed_result=True,
+        inputs=inputs,
+        outputs=[_port(key or "", value) for key, value in nesting.flatten(results, fixed=True)],
     )
 
 
@@ -113,64 +118,14 @@ def _aot_inductor(file: Path, device: torch.device | None) -> Program:
         kind = "KIND_GPU" if built_for == "cuda" else "KIND_CPU"
         raise LoadError(f"{file} was compiled for {built_for}; give its instance_group kind {kind}")
     in_spec = pytree.treespec_loads(compiled.loader.get_call_spec()[0])
-    layout = pytree.tree_unflatten(range(in_spec.num_leaves), in_spec)
-    keywords = {index: key for key, index in flatten(layout[1]) if key}
-    names = [keywords.get(index, f"INPUT__{index}") for index in range(in_spec.num_leaves)]
-    # A package does not tell whether it has state, but it never returns its own memory.
-    use = state.StateUse(writes=True, exposes=False)
-    return Program(_caller(compiled, [_Input(n) for n in names], in_spec), names, names, use)
-
-
-def _from_source(file: Path, device: torch.device | None, weights: Path | None = None) -> Program:
-    source = Namespace(file).import_model()
-    classes = [
-        value
-        for value in vars(source).values()
-        if inspect.isclass(value)
-        and issubclass(value, torch.nn.Module)
-        and value.__module__ == source.__name__
-    ]
-    if len(classes) != 1:
-        raise LoadError(
-            f"{file} must define exactly one torch.nn.Module, but has "
-            f"{[cls.__name__ for cls in classes]}; import any others from a file beside it"
-        )
-    module = classes[0]()
-    if (weights := weights or file.with_name("model.pt")).exists():
-        refuse_placeholder(weights)
-        try:
-            module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
-        except pickle.UnpicklingError:
-            raise LoadError(
-                f"{weights} holds more than weights, and loading it would run its code; "
-                "save module.state_dict() in its place"
-            ) from None
-    module = module.to(device).eval()
-    declared = [
-        argument
-        for argument in inspect.signature(module.forward).parameters.values()
-        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
-    ]
+    names = [name or f"INPUT__{at}" for at, name in enumerate(nesting.argument_names(in_spec, ()))]
     return Program(
-        lambda arguments: module(**arguments),
-        [argument.name for argument in declared],
-        [argument.name for argument in declared if argument.default is argument.empty],
-        state.UNKNOWN,
+        _caller(compiled, [_Input(name) for name in names], in_spec),
+        lambda _: [Argument(name) for name in names],
+        # A package does not tell whether it has state, but it never returns its own memory.
+        state.StateUse(writes=True, exposes=False),
+        fixed_result=True,
     )
-
-
-def flatten(result: Any) -> list[tuple[str | None, Any]]:
-    """A model's results in order, each with its key if a dict gave it one."""
-    if isinstance(result, dict):
-        return [
-            (str(key) if value is leaf else inner, leaf)
-            for key, value in result.items()
-            for inner, leaf in flatten(value)
-        ]
-    is_text = isinstance(result, list) and all(isinstance(item, str) for item in result)
-    if isinstance(result, tuple | list) and not is_text:
-        return [pair for item in result for pair in flatten(item)]
-    return [(None, result)]
 
 
 @dataclass(frozen=True)
@@ -194,3 +149,9 @@ def _port(name: str, example: object) -> Port:
         return Port(name, "", None)
     shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
     return Port(name, DATATYPES[example.dtype], shape)
+
+
+def _max_rows(example: object, ranges: dict[Any, Any]) -> int | None:
+    rows: Any = example.shape[0] if isinstance(example, torch.Tensor) and example.dim() else None
+    bounds = ranges.get(rows.node.expr) if isinstance(rows, torch.SymInt) else None
+    return int(bounds.upper) if bounds is not None and math.isfinite(bounds.upper) else None

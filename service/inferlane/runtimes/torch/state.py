@@ -20,6 +20,19 @@ UNKNOWN = StateUse(writes=True, exposes=True)
 # Such a value is no memory of the module's, even if it was read from the module.
 _IMMUTABLE = ("BoolType", "IntType", "FloatType", "NumberType", "StringType", "NoneType")
 
+# These may return their first tensors, or views of them, and their schemas do not say so.
+_UNDECLARED_VIEWS = {
+    f"aten::{name}"
+    for names in (
+        ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
+        ("type_as", "to_dense", "dequantize", "conj_physical", "sum_to_size", "data"),
+        ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors"),
+        ("meshgrid", "cartesian_prod"),
+        ("_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
+    )
+    for name in names
+}
+
 
 class _Operation(NamedTuple):
     written: list[Hashable]
@@ -31,7 +44,11 @@ def of_script(module: torch.jit.ScriptModule) -> StateUse:
     graph: Any = module.inlined_graph
     state: set[Hashable] = {next(graph.inputs()).unique()}
     operations = list(_script_operations(graph, state))
-    return _trace(operations, state, [value.unique() for value in graph.outputs()])
+    outputs = [value.unique() for value in graph.outputs()]
+    use = _trace(operations, state, outputs)
+    folded = set(_folded_tensors(graph, set()))
+    _spread(operations, folded)
+    return use._replace(exposes=use.exposes or not folded.isdisjoint(outputs))
 
 
 def of_export(program: torch.export.ExportedProgram) -> StateUse:
@@ -49,24 +66,34 @@ def of_export(program: torch.export.ExportedProgram) -> StateUse:
     return UNKNOWN if signature.buffers_to_mutate else use
 
 
-def _trace(
-    operations: list[_Operation], state: set[Hashable], outputs: Iterable[Hashable]
-) -> StateUse:
+def _spread(operations: list[_Operation], state: set[Hashable]) -> None:
     known = -1
     while known != len(state):  # again until settled, for loops
         known = len(state)
         for operation in operations:
             if not state.isdisjoint(operation.sources):
                 state.update(operation.targets)
+
+
+def _trace(
+    operations: list[_Operation], state: set[Hashable], outputs: Iterable[Hashable]
+) -> StateUse:
+    _spread(operations, state)
     if any(not state.isdisjoint(operation.written) for operation in operations):
         return UNKNOWN
     return StateUse(writes=False, exposes=not state.isdisjoint(outputs))
 
 
 def _from_schema(
-    schema: Any, arguments: list[list[Hashable]], results: list[Hashable]
+    schema: Any, arguments: list[list[Hashable]], results: list[Hashable], first: object
 ) -> _Operation:
-    written, sources = [], []
+    """`first` is the first argument's value, for the sake of an einsum's equation."""
+    written: list[Hashable] = []
+    sources: list[Hashable] = []
+    if schema.name in _UNDECLARED_VIEWS:
+        sources += arguments[0]
+    elif schema.name == "aten::einsum" and not (isinstance(first, str) and "," in first):
+        sources += [value for values in arguments for value in values]  # one tensor, rearranged
     for declared, values in zip(schema.arguments, arguments, strict=False):
         if declared.alias_info is not None:
             sources += values
@@ -92,7 +119,8 @@ def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]
                 yield _Operation(inputs[:1] if kind.endswith("_") else [], inputs, outputs)
             else:
                 schema = torch._C.parse_schema(node.schema())
-                yield _from_schema(schema, [[value] for value in inputs], outputs)
+                first = node.inputsAt(0).toIValue() if kind == "aten::einsum" else None
+                yield _from_schema(schema, [[value] for value in inputs], outputs, first)
         elif kind in ("prim::SetAttr", "prim::CallMethod", "prim::CallFunction", "prim::fork"):
             yield _Operation(inputs, inputs, outputs)
         else:  # attributes, containers and control flow
@@ -100,6 +128,21 @@ def _script_operations(block: Any, state: set[Hashable]) -> Iterator[_Operation]
                 yield from _script_operations(inner, state)
                 inputs, outputs = inputs + ids(inner.outputs()), outputs + holders(inner.inputs())
             yield _Operation([], inputs, outputs)
+
+
+def _folded_tensors(block: Any, constants: set[int]) -> Iterator[Hashable]:
+    """TorchScript computes what depends on no input once, and returns that tensor every time."""
+    for node in block.nodes():
+        for inner in node.blocks():
+            yield from _folded_tensors(inner, constants)
+        if any(value.unique() not in constants for value in node.inputs()):
+            continue
+        branches = [list(inner.outputs()) for inner in node.blocks()]
+        for at, value in enumerate(node.outputs()):
+            if node.kind() != "prim::If" or any(b[at].unique() in constants for b in branches):
+                constants.add(value.unique())
+                if "Tensor" in value.type().annotation_str and node.inputsSize():
+                    yield value.unique()
 
 
 def _live_blocks(node: Any) -> list[Any]:
@@ -123,4 +166,4 @@ def _export_operation(node: torch.fx.Node) -> _Operation:
         value = node.args[index] if index < len(node.args) else node.kwargs.get(declared.name)
         items = value if isinstance(value, list | tuple) else [value]
         arguments.append([item for item in items if isinstance(item, torch.fx.Node)])
-    return _from_schema(schema, arguments, [node])
+    return _from_schema(schema, arguments, [node], next(iter(node.args), None))

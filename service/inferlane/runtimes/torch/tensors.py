@@ -10,6 +10,8 @@ from inferlane.core import dlpack
 from inferlane.core.arrays import Array, HostArray
 from inferlane.core.datatypes import BYTES
 from inferlane.core.errors import Code, InferenceError
+from inferlane.runtimes.tensors import text
+from inferlane.runtimes.torch.nesting import is_text
 
 DATATYPES = {
     torch.bool: "BOOL",
@@ -28,21 +30,20 @@ DATATYPES = {
 }
 
 
-def to_torch(array: Array) -> Any:
+def to_torch(name: str, array: Array) -> Any:
     """BYTES become a flat List[str], as on Triton."""
     if isinstance(array, HostArray) and array.datatype == BYTES:
-        return [element.decode(errors="replace") for element in array.values.ravel()]
+        return text.decode(name, array)
     return from_dlpack(dlpack.export(array))
 
 
 def from_torch(name: str, value: object, *, copy: bool) -> Array:
-    if isinstance(value, list):
+    if is_text(value):
         return HostArray(BYTES, np.array(value, np.object_))
     if not isinstance(value, torch.Tensor):
-        message = (
-            f"output '{name}' must be a tensor or a list of strings, got {type(value).__name__}"
-        )
+        found = "a list of other things" if isinstance(value, list) else type(value).__name__
+        message = f"output '{name}' must be a tensor or a list of strings, got {found}"
         raise InferenceError(Code.INTERNAL, message)
-    tensor = value.detach()
+    tensor = value.detach().resolve_conj().resolve_neg()  # DLPack would drop a pending sign
     tensor = tensor.clone(memory_format=torch.contiguous_format) if copy else tensor.contiguous()
     return dlpack.adopt(to_dlpack(tensor))

@@ -9,6 +9,7 @@ from typing import Any
 
 from inferlane.core.arrays import DeviceArray
 from inferlane.runtimes.base import Incoming, Instance, NamedArrays, Outgoing, Services
+from inferlane.runtimes.namespaces import letting_others_load
 from triton_python_backend_utils import (
     TRITONSERVER_MEMORY_GPU,
     InferenceRequest,
@@ -43,8 +44,8 @@ class ModelHost:
     def __init__(self, instance: Instance, services: Services) -> None:
         self._services = services
         self.model_dir = str(Path(instance.folder, instance.version))
-        self.load_model = services.load_model
-        self.unload_model = services.unload_model
+        self.load_model = letting_others_load(services.load_model)
+        self.unload_model = letting_others_load(services.unload_model)
         self.declare_family = services.declare_family
         self.takes_device_tensors = False
         self.lasting_threads: frozenset[threading.Thread] = frozenset()
@@ -52,6 +53,7 @@ class ModelHost:
     def log(self, level: int, message: str) -> None:
         self._services.log(level, message)
 
+    @letting_others_load
     def is_model_ready(self, name: str, version: str) -> bool:
         return self._services.is_model_ready(name, version)
 
@@ -111,6 +113,7 @@ class _Answers:
     def __iter__(self) -> "_Answers":
         return self
 
+    @letting_others_load
     def __next__(self) -> InferenceResponse:
         if self._ended:
             raise StopIteration

@@ -98,7 +98,9 @@ class PythonRuntime:
                 "model_instance_name": instance.name,
             }
             with self._loading():
-                self._result_of(model.initialize(arguments))
+                result = model.initialize(arguments)
+            if isawaitable(result):
+                self._result_of(self._while_loading(result))
         if not hasattr(model, "execute"):
             self._services.log(logging.WARNING, "TritonPythonModel has no execute method")
         self._host.lasting_threads = frozenset(threading.enumerate())
@@ -143,6 +145,10 @@ class PythonRuntime:
         finally:
             if self._namespace:
                 self._namespace.close()
+
+    async def _while_loading(self, work: Awaitable[object]) -> None:
+        with self._loading():  # which belongs to a thread, and this is the loop's
+            await work
 
     def _request(self, task: Task, sender: Sender) -> InferenceRequest:
         # The constructor's checks are for models; these fields have passed the front end's.
