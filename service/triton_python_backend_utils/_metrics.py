@@ -1,6 +1,7 @@
 """A model's own metrics, with Triton's rules. With no server, values stay in this process."""
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -92,7 +93,7 @@ class MetricFamily:
         if (buckets is None) == (self._family.kind is Kind.HISTOGRAM):
             raise TritonModelException("a HISTOGRAM needs buckets, and no other kind takes them")
         bounds = () if buckets is None else tuple(map(_double, buckets))
-        if any(low >= high for low, high in itertools.pairwise(bounds)):
+        if any(map(math.isnan, bounds)) or any(a >= b for a, b in itertools.pairwise(bounds)):
             raise TritonModelException(f"buckets must be strictly ascending, got {list(bounds)}")
         pairs = tuple(
             sorted((as_text("labels", k), as_text("labels", v)) for k, v in labels.items())

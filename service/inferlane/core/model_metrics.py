@@ -14,7 +14,16 @@ Labels: TypeAlias = tuple[tuple[str, str], ...]  # sorted
 
 METRIC_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_SERVERS_OWN = ("nv_inference_", "nv_cache_", "nv_cpu_", "nv_pinned_memory_", "inferlane_")
+# Triton's names exactly, since models that were written for it also use the prefix `nv_`.
+_SERVERS_OWN = re.compile(
+    r"""inferlane_.*
+    | nv_inference_(request_(success|failure) | (exec_|pending_request_)?count)
+    | nv_inference_(request|queue|compute_(input|infer|output))_duration_us
+    | nv_cache_(num_(hits|misses) | (hit|miss)_duration)_per_model
+    | nv_cache_(util | num_(entries|lookups|hits|misses|evictions) | (lookup|insertion)_duration)
+    | nv_cpu_utilization | nv_(cpu_memory|pinned_memory_pool)_(total|used)_bytes""",
+    re.VERBOSE,
+)
 
 
 class Kind(IntEnum):
@@ -73,8 +82,8 @@ class Families:
         """Raises InferenceError. One bad name would make Prometheus reject the whole page."""
         if not METRIC_NAME.fullmatch(name):
             raise invalid(f"a metric's name must match {METRIC_NAME.pattern}, got {name!r}")
-        if name.startswith(_SERVERS_OWN):
-            raise invalid(f"names that start with {', '.join(_SERVERS_OWN)} are the server's own")
+        if _SERVERS_OWN.fullmatch(name):
+            raise invalid(f"the name {name!r} is kept for the server's own metrics")
         fresh = Family(name, description, kind)
         family = self.by_name.setdefault(name, fresh)
         check_kind(name, family, kind)

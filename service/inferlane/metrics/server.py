@@ -8,6 +8,7 @@ from inferlane.api.listening import listen
 from inferlane.metrics import exposition, models
 from inferlane.metrics.machine import Machine, gauge
 from inferlane.repository.repository import Repository
+from inferlane.scheduling.cache import ResponseCache
 
 
 class MetricsServer:
@@ -32,11 +33,29 @@ class MetricsServer:
 
     def _collect(self) -> Iterator[exposition.Metric]:
         repository = self._repository
-        yield from models.of_models(list(repository.all_served()))
-        yield gauge("inferlane_cache_bytes", "Bytes in the response cache", repository.cache.nbytes)
+        served = list(repository.all_served())
+        yield from models.of_models(served)
+        if repository.cache.lookups.count or any(each.servable.spec.cached for each in served):
+            yield from _of_cache(repository.cache)
         for name in ("total", "used"):  # dashboards for Triton expect these
             description = "Always 0: lanes pin their own buffers, and the server has no pool"
             yield gauge(f"nv_pinned_memory_pool_{name}_bytes", description, 0)
         if self._machine:
             yield from self._machine.metrics()
         yield from models.defined_by_models(repository.pool.facilities.metrics)
+
+
+def _of_cache(cache: ResponseCache) -> Iterator[exposition.Metric]:
+    """Triton has these as gauges, the totals too."""
+    lookups, insertions = cache.lookups, cache.insertions
+    for name, description, value in (
+        ("util", "The share of the cache that is in use", cache.nbytes / (cache.capacity or 1)),
+        ("num_entries", "Responses in the cache", len(cache)),
+        ("num_lookups", "Cache lookups", lookups.count),
+        ("num_hits", "Cache hits", cache.hits),
+        ("num_misses", "Cache misses", lookups.count - cache.hits),
+        ("num_evictions", "Responses that made room for others", cache.evictions),
+        ("lookup_duration", "Microseconds in cache lookups", round(lookups.seconds * 1e6)),
+        ("insertion_duration", "Microseconds in storing", round(insertions.seconds * 1e6)),
+    ):
+        yield gauge(f"nv_cache_{name}", description, value)

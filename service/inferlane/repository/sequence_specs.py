@@ -65,6 +65,8 @@ def _control(
 ) -> ControlSpec:
     if not name:
         raise ConfigError("a control input needs a name", *where)
+    if control.kind not in control.Kind.values():
+        raise ConfigError(f"control '{name}' has the unknown kind {control.kind}", *where)
     kind: Any = control.Kind.Name(control.kind).removeprefix("CONTROL_SEQUENCE_")
     given = [(field, getattr(control, field)) for field in _FALSE_TRUE if getattr(control, field)]
     if kind == "CORRID":

@@ -14,6 +14,7 @@ from inferlane.scheduling.sequence_inputs import SequenceInputs
 from inferlane_protocol import model_config_pb2 as pb
 
 _FOLDER = "warmup"
+_MAX_ELEMENTS = 1 << 31
 
 
 def build_warmups(config: pb.ModelConfig, spec: ModelSpec) -> list[Warmup]:
@@ -54,6 +55,8 @@ def _tensor(name: str, source: pb.ModelWarmup.Input, spec: ModelSpec) -> Tensor:
         raise ValueError(f"input '{name}' needs a data_type")
     if any(size < 0 for size in dims):
         raise ValueError(f"input '{name}' needs fixed dims, got {show(dims)}")
+    if math.prod(dims) > _MAX_ELEMENTS:
+        raise ValueError(f"input '{name}' has too many elements with the dims {show(dims)}")
     shape = (1, *dims) if spec.max_batch_size else dims
     return Tensor(name, datatype, shape, _data(name, source, datatype, math.prod(dims), spec))
 

@@ -18,7 +18,7 @@ from inferlane.core.request import (
     Servable,
     Tensor,
 )
-from inferlane.core.statistics import Backlog
+from inferlane.core.statistics import Backlog, Tally
 
 DEFAULT_CACHE_BYTES = 64 << 20
 _ENTRY_OVERHEAD = 512
@@ -36,6 +36,8 @@ class ResponseCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0
+        self.hits = self.evictions = 0
+        self.lookups, self.insertions = Tally(), Tally()
         self._entries: OrderedDict[tuple[object, bytes], _Entry] = OrderedDict()
 
     def __len__(self) -> int:
@@ -44,6 +46,7 @@ class ResponseCache:
     def find(self, owner: object, digest: bytes) -> Response | None:
         if (entry := self._entries.get((owner, digest))) is None:
             return None
+        self.hits += 1
         self._entries.move_to_end((owner, digest))
         return Response([replace(tensor) for tensor in entry.outputs], entry.parameters)
 
@@ -55,6 +58,7 @@ class ResponseCache:
             return
         while self.nbytes + nbytes > self.capacity:
             self.nbytes -= self._entries.popitem(last=False)[1].nbytes
+            self.evictions += 1
         copies = [Tensor(t.name, t.datatype, t.shape, bytes(t.content())) for t in outputs]
         self._entries[owner, digest] = _Entry(copies, response.parameters, nbytes)
         self.nbytes += nbytes
@@ -82,6 +86,7 @@ class Cached:
         arrived, digest = time.monotonic(), _digest(request)
         hit = self._cache.find(self, digest)
         looked_up = time.monotonic() - arrived
+        self._cache.lookups.add(looked_up)
         if hit:
             self.statistics.cache_hits.add(looked_up)
             self.statistics.succeeded(arrived, 0)
@@ -91,7 +96,9 @@ class Cached:
             if not response.error:
                 began = time.monotonic()
                 self._cache.store(self, digest, response)
-                self.statistics.cache_misses.add(looked_up + time.monotonic() - began)
+                stored = time.monotonic() - began
+                self._cache.insertions.add(stored)
+                self.statistics.cache_misses.add(looked_up + stored)
             deliver(response)
 
         return self._inner.submit(request, remember)

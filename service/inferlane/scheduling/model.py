@@ -110,6 +110,10 @@ class ScheduledModel:
             self._predecessor, predecessor._successor = predecessor, self
 
     async def drained(self) -> None:
+        model = None if self._successor else self
+        while model:  # it was unloaded, and with it the way to its predecessors
+            model._queue.close()
+            model = model._predecessor
         if self._predecessor:  # requests reach it through this one
             await self._predecessor.drained()
         self._drained = self._drained or asyncio.Event()

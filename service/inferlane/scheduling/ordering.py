@@ -20,6 +20,8 @@ class _Held:
 
 
 class Ordering:
+    """Implements `Dependent`."""
+
     def __init__(self, release: Callable[[Job, Response], None]) -> None:
         self._release = release
         self._jobs: OrderedDict[Job, _Held] = OrderedDict()
@@ -27,7 +29,15 @@ class Ordering:
 
     def enter(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            self._jobs.setdefault(job, _Held())
+            # A model that waits for this call may itself be running the request before it.
+            if job.request.waiter is None and not job.cancelled:
+                self._jobs.setdefault(job, _Held())
+                job.dependents = job.dependents or set()
+                job.dependents.add(self)
+
+    def on_parent_cancelled(self, job: Job) -> None:
+        """Nobody will see its responses, so no other has to wait while the model finishes it."""
+        self.leave(job)
 
     def leave(self, job: Job) -> None:
         if self._jobs.pop(job, None):

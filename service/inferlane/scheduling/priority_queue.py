@@ -71,8 +71,7 @@ class PriorityQueue:
         if policy.allow_timeout_override and request.timeout_us:
             timeout = min(timeout or request.timeout_us, request.timeout_us)
         if timeout:
-            expire = self._delay if policy.delays else self._refuse
-            job.timer = asyncio.get_running_loop().call_later(timeout / 1e6, expire, job)
+            self._expire_at(job.arrived + timeout / 1e6, job, policy.delays)
 
     def remove(self, job: Job) -> None:
         if job not in self._waiting:
@@ -122,9 +121,20 @@ class PriorityQueue:
     def claims(self, request: Request) -> bool:
         return False
 
-    def _delay(self, job: Job) -> None:
-        level = self._levels[job.level]
-        level.delayed[job] = level.timely.pop(job)
+    def close(self) -> None:
+        pass
 
-    def _refuse(self, job: Job) -> None:
-        job.fail(InferenceError(Code.UNAVAILABLE, "Request timeout expired"), Failure.REJECTED)
+    def _expire_at(self, due: float, job: Job, delays: bool) -> None:
+        loop = asyncio.get_running_loop()
+        job.timer = loop.call_later(due - time.monotonic(), self._expire, due, job, delays)
+
+    def _expire(self, due: float, job: Job, delays: bool) -> None:
+        if time.monotonic() < due:  # the loop rounds to milliseconds
+            self._expire_at(due, job, delays)
+            return
+        if delays:
+            level = self._levels[job.level]
+            level.delayed[job] = level.timely.pop(job)
+        else:
+            job.fail(InferenceError(Code.UNAVAILABLE, "Request timeout expired"), Failure.REJECTED)
+        self._dispatcher.dispatch_soon()  # those behind it may now make a batch

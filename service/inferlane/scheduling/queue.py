@@ -47,6 +47,9 @@ class Queue(Protocol):
     def claims(self, request: Request) -> bool:
         """Whether a request to the model's successor belongs to a sequence that is open here."""
 
+    def close(self) -> None:
+        """No more requests can come, so no sequence may keep a slot to wait for one."""
+
 
 def full(reason: str) -> InferenceError:
     return InferenceError(Code.UNAVAILABLE, f"Exceeds maximum queue size: {reason}")

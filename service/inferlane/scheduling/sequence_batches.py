@@ -28,7 +28,7 @@ class SequenceBatcher:
             return candidate.jobs, candidate.due
         first = next(iter(slots))
         jobs = [job for job in slots if job.batch_key == first.batch_key]
-        if len(jobs) >= self._policy.min_utilization * self._policy.slots:
+        if len(jobs) / self._policy.slots >= self._policy.min_utilization:
             return jobs, now
         return jobs, min(job.arrived for job in jobs) + self._batching.max_delay
 
@@ -40,7 +40,7 @@ class SequenceBatcher:
         return [by_slot.get(slot) or self._filler(jobs[0]) for slot in range(max(by_slot) + 1)]
 
     def _filler(self, like: Job) -> Job:
-        return Job(_NOBODY, self._inputs.filler(like.request), lambda response: None, rows=0)
+        return Job(_NOBODY, self._inputs.filler(like.request), lambda response: None)
 
 
 class _Nobody:

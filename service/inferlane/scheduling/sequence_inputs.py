@@ -18,21 +18,26 @@ class SequenceInputs:
         self._policy = policy
         self._batch = (1,) if spec.max_batch_size else ()
         self._controls = {control.name for control in policy.controls}
-        self._added = self._controls | {state.input for state in policy.states}
 
-    def check_id(self, sequence_id: int | str) -> None:
-        """Raises InferenceError if a CORRID control could not carry it."""
+    def check(self, request: Request) -> None:
+        """Raises InferenceError for what would otherwise fail once the request is in a batch.
+
+        By then its sequence counts on it having run, and a `direct` batch on its place.
+        """
+        sequence_id = request.correlation_id
         for control in self._policy.controls:
-            if control.kind != "CORRID" or control.datatype == BYTES:
-                continue
-            if (
-                isinstance(sequence_id, str)
-                or sequence_id > np.iinfo(STORAGE[control.datatype]).max
-            ):
+            if control.kind == "CORRID" and not _can_hold(control.datatype, sequence_id):
                 raise invalid(
                     f"model '{self._spec.name}' takes the sequence id as its {control.datatype} "
                     f"input '{control.name}', which cannot hold {repr(sequence_id)[:200]}"
                 )
+        for tensor in request.inputs:
+            if tensor.datatype == BYTES:  # other models leave the large ones to their workers
+                count = math.prod(tensor.shape)
+                try:
+                    strings.unpack(bytes(tensor.content()), count)
+                except ValueError as cause:
+                    raise invalid(strings.count_mismatch(tensor.name, count, cause)) from None
 
     def initial_state(self) -> dict[str, Tensor]:
         return {
@@ -41,18 +46,14 @@ class SequenceInputs:
         }
 
     def complete(self, request: Request, state: dict[str, Tensor]) -> None:
-        """Give a request its added inputs, in place of any that it had the last time it ran."""
-        request.inputs = [
-            *(tensor for tensor in request.inputs if tensor.name not in self._added),
-            *self._control_tensors(request),
-            # Shared, so that it is still whole if the model overwrites it and then fails.
-            *(Tensor(t.name, t.datatype, t.shape, t.data, shared=True) for t in state.values()),
-        ]
+        """Give the request a new list of inputs, with the added ones."""
+        given = map(_lent, request.inputs) if self._policy.iterative else request.inputs
+        request.inputs = [*given, *self._control_tensors(request), *map(_lent, state.values())]
 
     def filler(self, like: Request) -> Request:
         """A request of the same shapes that holds the place of a slot with nothing to do."""
         zeros = [_zeros(tensor) for tensor in like.inputs if tensor.name not in self._controls]
-        return Request([*zeros, *self._control_tensors(None)], like.outputs)
+        return Request([*zeros, *self._control_tensors(None)])
 
     def next_state(self, outputs: Iterable[Tensor]) -> dict[str, Tensor]:
         """The state that a response sets. Raises InferenceError if it contradicts the config."""
@@ -82,6 +83,12 @@ class SequenceInputs:
         ]
 
 
+def _can_hold(datatype: str, sequence_id: int | str) -> bool:
+    if datatype == BYTES:  # JSON can spell a lone surrogate, and UTF-8 cannot
+        return not any("\ud800" <= character <= "\udfff" for character in str(sequence_id))
+    return isinstance(sequence_id, int) and 0 <= sequence_id <= np.iinfo(STORAGE[datatype]).max
+
+
 def _value(control: ControlSpec, request: Request | None) -> bytes:
     if control.kind != "CORRID":
         flag = {"START": SEQUENCE_START, "END": SEQUENCE_END}.get(control.kind)
@@ -89,6 +96,11 @@ def _value(control: ControlSpec, request: Request | None) -> bytes:
     if control.datatype == BYTES:
         return strings.pack([request.correlation_id if request else ""])
     return np.array(request.correlation_id if request else 0, STORAGE[control.datatype]).tobytes()
+
+
+def _lent(tensor: Tensor) -> Tensor:
+    """The model may overwrite it, and the original is still whole for the next run."""
+    return Tensor(tensor.name, tensor.datatype, tensor.shape, tensor.data, shared=True)
 
 
 def _zeros(like: Tensor) -> Tensor:

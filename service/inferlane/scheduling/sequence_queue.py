@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import itertools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ _Id: TypeAlias = int | str
 
 _MAX_REMEMBERED_ENDINGS = 4096
 _MAX_ID_LENGTH = 1024
+_MAX_OWN_ID = (1 << 31) - 1  # so that any CORRID control holds it
 
 _CANCELLED = "one of its requests was cancelled"
 _NOT_RUN = "one of its requests could not be run"
@@ -35,12 +35,19 @@ class _Sequence:
         self.id = sequence_id
         self.waiting: deque[Job] = deque()
         self.running: Job | None = None
+        self.given: list[Tensor] = []  # its inputs as they came, in case it is rescheduled
         self.accepting = True  # it takes a request without START
         self.begun = False  # the model holds state of it
         self.seats: _Seats | None = None
         self.slot = 0
         self.state: dict[str, Tensor] = {}
+        self.next_state: dict[str, Tensor] = {}  # counts only if the running request succeeds
         self.idle: asyncio.TimerHandle | None = None
+
+    def stop_running(self, job: Job) -> None:
+        if not job.failure:
+            self.state |= self.next_state
+        self.running, self.given, self.next_state = None, [], {}
 
 
 class _Seats:
@@ -69,7 +76,7 @@ class SequenceQueue:
         self._waiting: dict[Job, _Sequence] = {}
         self._running: dict[Job, _Sequence] = {}
         self._endings: OrderedDict[_Id, str] = OrderedDict()  # those that no client asked for
-        self._own_ids = itertools.count(1)
+        self._own_id = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -84,8 +91,7 @@ class SequenceQueue:
     def add(self, job: Job) -> None:
         request = job.request
         if self._policy.iterative and not request.correlation_id:
-            request.correlation_id = next(n for n in self._own_ids if n not in self._sequences)
-            request.flags = SEQUENCE_START
+            request.correlation_id, request.flags = self._unused_id(), SEQUENCE_START
         self._check(job)
         sequence = self._sequences.get(request.correlation_id)
         if sequence is None:
@@ -125,6 +131,7 @@ class SequenceQueue:
             request = job.request
             if request.flags & SEQUENCE_START:
                 sequence.state = self._inputs.initial_state()
+            sequence.given = request.inputs
             self._inputs.complete(request, sequence.state)
         return self._batcher.arrange(jobs, heads)
 
@@ -136,14 +143,15 @@ class SequenceQueue:
         if self._policy.states and response.outputs:
             state = self._inputs.next_state(response.outputs)
             if sequence := self._running.get(job):
-                sequence.state |= state
+                sequence.next_state |= state
             response.outputs = [t for t in response.outputs if t.name not in job.hidden]
 
     def on_done(self, batch: Batch) -> None:
         for job in batch.jobs:
             if job.rescheduled and job in self._running:
                 sequence = self._waiting[job] = self._running.pop(job)
-                job.rescheduled, job.request.flags, sequence.running = False, 0, None
+                job.rescheduled, job.request.flags, job.request.inputs = False, 0, sequence.given
+                sequence.stop_running(job)
                 sequence.waiting.appendleft(job)
                 self._review(sequence)
             elif job in self._running and not self._policy.states:
@@ -165,6 +173,17 @@ class SequenceQueue:
             self._review(sequence)
         return bool(sequence and sequence.accepting)
 
+    def close(self) -> None:
+        for sequence in list(self._sequences.values()):
+            sequence.accepting = False
+            self._review(sequence)
+
+    def _unused_id(self) -> int:
+        while True:
+            self._own_id = self._own_id % _MAX_OWN_ID + 1
+            if self._own_id not in self._sequences:
+                return self._own_id
+
     def _check(self, job: Job) -> None:
         request, name = job.request, self._spec.name
         sequence_id = request.correlation_id
@@ -180,7 +199,7 @@ class SequenceQueue:
             )
         if isinstance(sequence_id, str) and len(sequence_id) > _MAX_ID_LENGTH:
             raise invalid(f"a sequence_id has at most {_MAX_ID_LENGTH} characters")
-        self._inputs.check_id(sequence_id)
+        self._inputs.check(request)
         sequence = self._sequences.get(sequence_id)
         if not (request.flags & SEQUENCE_START or (sequence and sequence.accepting)):
             cause = self._endings.get(sequence_id)
@@ -197,7 +216,7 @@ class SequenceQueue:
         """The sequence's next request may run."""
         if (sequence := self._running.pop(job, None)) is None:
             return
-        sequence.running = None
+        sequence.stop_running(job)
         if job.request.flags & SEQUENCE_END or self._policy.iterative:
             sequence.begun = False
             self._unseat(sequence)  # a START under the same id takes its turn in the backlog

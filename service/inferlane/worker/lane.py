@@ -31,6 +31,7 @@ class Lane:
         self._id = lane_id
         self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._initialized = False
+        self._has_sequences = False
         self._finalized = False
 
     def serve(self) -> None:
@@ -54,7 +55,11 @@ class Lane:
     def initialize(self, question_id: int, config_json: str) -> None:
         def step() -> bool:
             config = json.loads(config_json)
-            self.context.declared_outputs = frozenset(tensor["name"] for tensor in config["output"])
+            states = config.get("sequence_batching", {}).get("state", ())
+            self.context.declared_outputs = frozenset(
+                [*(t["name"] for t in config["output"]), *(s["output_name"] for s in states)]
+            )
+            self._has_sequences = "sequence_batching" in config
             self._runtime.initialize(config)
             self._initialized = True
             return self._runtime.probe is not None
@@ -93,7 +98,9 @@ class Lane:
         began, placing = monotonic(), 0.0
         runnable = []
         for task in tasks:
-            if refusal := _CANCELLED if task.is_cancelled() else task.refusal:
+            # A sequence model may tell sequences apart by their place, so none may drop out.
+            skipped = task.is_cancelled() and not self._has_sequences
+            if refusal := _CANCELLED if skipped else task.refusal:
                 task.respond(None, error=refusal, flush=False)
             else:
                 runnable.append(task)

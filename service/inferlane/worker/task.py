@@ -98,6 +98,8 @@ class RequestTask:
         self._credits.put(0)  # wakes a sender that waits for the consumer
 
     def reschedule(self, keepsake: object) -> None:
+        if self._cancelled:
+            self.respond(None, flush=False)
         with self._lock:
             if not self.ended:
                 self.keepsake = keepsake
