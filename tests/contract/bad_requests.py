@@ -144,7 +144,7 @@ BAD_REQUESTS = {
         _with_parameter("sequence_id", True), "invalid value type for 'sequence_id' parameter"
     ),
     "parameter without a value": BadRequest(
-        _with_parameter("empty", {}), "parameter 'empty' has invalid type"
+        _with_parameter("empty", {}), "invalid value type for 'empty' parameter"
     ),
     "reserved parameter": BadRequest(
         _with_parameter("triton_secret", 1),

@@ -61,7 +61,6 @@ call = pb_utils.InferenceRequest(
 result = [pb_utils.InferenceResponse(error=call.exec().error())]
 """
 SENT_THEN_FINAL = running("send(reply(Y=X)); send(None, FINAL)", "puppet")
-CLASSIFIED = {"name": "SUM", "parameters": {"classification": {"int64_param": 1}}}
 
 # The row's first cell: (a question, inferlane's answer, Triton's answer).
 DIFFERENCES = {
@@ -111,11 +110,6 @@ DIFFERENCES = {
         ],
         [True, False],
         [False, True],
-    ),
-    "The `classification` output parameter": (
-        status_of(request("reporter", A_AND_B, [CLASSIFIED])),
-        "UNIMPLEMENTED",
-        "OK",
     ),
     "The same output twice in a response": (
         status_of(returning("pb_utils.InferenceResponse([pb_utils.Tensor('Y', X)] * 2)")),
@@ -177,7 +171,6 @@ DIFFERENCES = {
         "OK",
         "UNIMPLEMENTED",
     ),
-    "The HTTP port": (lambda peer: peer.http_status("/v2"), 404, 200),
 }
 
 

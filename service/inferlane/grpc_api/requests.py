@@ -131,6 +131,8 @@ def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
     template = Request([], tuple(output.name for output in message.outputs))
     parameters = chosen(message.parameters)
     for key, value in parameters.items():
+        if value is None:
+            raise invalid(f"invalid value type for '{key}' parameter: none of its fields is set")
         request_parameters.apply(template, key, value)
     return Header(
         model,
