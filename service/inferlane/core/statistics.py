@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from time import monotonic
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ LATENCY_BUCKETS = (
 )
 
 
-class Failure(StrEnum):
+class Failure(str, Enum):
     """Triton's reasons."""
 
     BACKEND = "BACKEND"

@@ -8,7 +8,6 @@ from inferlane.core.request import Catalog
 from inferlane.ipc.messages import Verbosity
 from inferlane.pool.buffers import SharedMemory
 from inferlane.pool.channel import Channel
-from inferlane.pool.process import Launcher
 
 
 class Verbose:
@@ -30,7 +29,6 @@ class Verbose:
 
 @dataclass(frozen=True)
 class Facilities:
-    launcher: Launcher
     memory: SharedMemory | None
     catalog: Catalog
     metrics: Families = field(default_factory=Families)

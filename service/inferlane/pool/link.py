@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from inferlane.core.errors import LoadError
@@ -16,7 +16,7 @@ from inferlane.pool.channel import Channel
 from inferlane.pool.door import Door
 from inferlane.pool.facilities import Facilities
 from inferlane.pool.job import Job
-from inferlane.pool.process import Process
+from inferlane.pool.process import Launcher, Process
 
 if TYPE_CHECKING:
     from inferlane.pool.lane import Lane
@@ -31,16 +31,15 @@ class Link:
         facilities: Facilities,
         worker: Hashable,
         label: str,
-        environment: Mapping[str, str],
+        launcher: Launcher,
         *,
         shared: bool,
     ) -> None:
         memory = facilities.memory
         region = memory.new_region() if memory else None
         self.process = Process(
-            facilities.launcher,
+            launcher,
             label,
-            environment,
             arena_fd=memory.arena.fd if memory else None,
             region=region.number if region else 0,
             shared=shared,

@@ -3,11 +3,13 @@
 import asyncio
 import os
 import weakref
+from dataclasses import replace
 
 from inferlane.core.request import Catalog
 from inferlane.core.spec import InstanceSpec, ModelSpec
 from inferlane.pool import cpus
 from inferlane.pool.buffers import SharedMemory
+from inferlane.pool.environments import Environments
 from inferlane.pool.facilities import Facilities
 from inferlane.pool.lane import Lane, Threads
 from inferlane.pool.process import Launcher
@@ -19,34 +21,41 @@ _DEFAULT_GPU_GROUP = "gpu"
 
 class Pool:
     def __init__(self, launcher: Launcher, catalog: Catalog) -> None:
-        self.facilities = Facilities(launcher, SharedMemory.create(), catalog)
+        self.facilities = Facilities(SharedMemory.create(), catalog)
+        self.environments = Environments()
+        self._launcher = launcher
         self._cpus = cpus.available_cpus()
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # a live link keeps its own
-        self._groups: dict[tuple[str, int], Worker] = {}
+        self._groups = weakref.WeakValueDictionary[tuple[str, int, Launcher], Worker]()
 
-    def place(self, spec: ModelSpec) -> list[Lane]:
+    def place(self, spec: ModelSpec, launcher: Launcher | None = None) -> list[Lane]:
         """A lane for each instance. No process starts until a lane is opened."""
+        launcher = launcher or self._launcher
         share = max(1, self._cpus // len(spec.instances))
         threads = Threads(share, cpus.user_set_threads(os.environ))
         return [
-            Lane(spec, instance, self._worker_for(spec, instance, share), threads)
+            Lane(spec, instance, self._worker_for(spec, instance, share, launcher), threads)
             for instance in spec.instances
         ]
 
     async def kill(self) -> None:
-        """End every worker that is left."""
+        """End every worker that is left, and remove the environments that were unpacked."""
         await asyncio.gather(*(worker.kill() for worker in list(self._workers)))
+        await self.environments.close()
 
-    def _worker_for(self, spec: ModelSpec, instance: InstanceSpec, threads: int) -> Worker:
+    def _worker_for(
+        self, spec: ModelSpec, instance: InstanceSpec, threads: int, launcher: Launcher
+    ) -> Worker:
         group = spec.worker_group or (_DEFAULT_GPU_GROUP if spec.has_streams(instance) else "")
         # A group has a worker for each GPU. Its CPU instances join the one of GPU 0.
-        key = (group, instance.device_id)
-        if key in self._groups:
-            return self._groups[key]
+        key = (group, instance.device_id, launcher)
+        if worker := self._groups.get(key):
+            return worker
+        variables = {**launcher.variables, **cpus.thread_environment(threads, os.environ)}
         worker = Worker(
             self.facilities,
             f"group {group}" if group else spec.name,
-            cpus.thread_environment(threads, os.environ),
+            replace(launcher, variables=variables),
             shared=bool(group),
         )
         self._workers.add(worker)

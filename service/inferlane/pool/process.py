@@ -9,17 +9,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferlane.ipc.launch import ENVIRONMENT_KEY, Launch
 from inferlane.pool.output import OutputRelay
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launcher:
     """How workers are started. -u makes prints appear at once; -P hides the working directory."""
 
     command: tuple[str, ...] = (sys.executable, "-u", "-P", "-m", "inferlane.worker")
+    variables: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
 
 class Process:
@@ -27,7 +28,6 @@ class Process:
         self,
         launcher: Launcher,
         label: str,
-        environment: Mapping[str, str],
         *,
         arena_fd: int | None,
         region: int,
@@ -58,7 +58,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=output_fd,
                 stderr=output_fd,
-                env={**os.environ, **environment, ENVIRONMENT_KEY: launch.dump()},
+                env={**launcher.variables, ENVIRONMENT_KEY: launch.dump()},
                 pass_fds=[f for f in (channel_fd, door_fd, lifeline_fd, arena_fd) if f is not None],
                 start_new_session=True,  # so that a terminal's Ctrl-C reaches only the front end
             )

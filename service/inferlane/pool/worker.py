@@ -1,19 +1,18 @@
 """A place for lanes. It keeps its identity while its process comes and goes."""
 
-from collections.abc import Mapping
-
 from inferlane.core.errors import LoadError
 from inferlane.pool.facilities import Facilities
 from inferlane.pool.link import Link
+from inferlane.pool.process import Launcher
 
 
 class Worker:
     def __init__(
-        self, facilities: Facilities, label: str, environment: Mapping[str, str], *, shared: bool
+        self, facilities: Facilities, label: str, launcher: Launcher, *, shared: bool
     ) -> None:
         self._facilities = facilities
         self._label = label
-        self._environment = environment
+        self._launcher = launcher
         self._links: list[Link] = []  # the last is the current one; others are on their way out
         self.shared = shared
         self.retired = False
@@ -25,9 +24,7 @@ class Worker:
         self._links = [link for link in self._links if not link.process.exited.is_set()]
         if not self._links or self._links[-1].channel.closed:
             try:
-                link = Link(
-                    self._facilities, self, self._label, self._environment, shared=self.shared
-                )
+                link = Link(self._facilities, self, self._label, self._launcher, shared=self.shared)
             except OSError as error:
                 raise LoadError(f"cannot start a worker: {error}") from None
             self._links.append(link)

@@ -1,6 +1,7 @@
 """What the server knows of one model: what serves it now, and how its last load went."""
 
 import asyncio
+import contextlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -40,6 +41,7 @@ class Generation:
     source: Source
     versions: dict[str, Served] = field(default_factory=dict)  # oldest first
     lanes: list[Lane] = field(default_factory=list)
+    holds: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     members: "dict[str, Generation]" = field(default_factory=dict)
     users: "set[Generation]" = field(default_factory=set)  # the ensembles that hold it
     stopped: asyncio.Event = field(default_factory=asyncio.Event)
@@ -58,6 +60,7 @@ class Generation:
     async def stop(self) -> None:
         await asyncio.gather(*(lane.stop() for lane in self.lanes))
         self.lanes = []
+        await self.holds.aclose()
         for member in self.members.values():
             member.users.discard(self)
         self.stopped.set()
@@ -68,6 +71,7 @@ class Entry:
     name: str
     current: Generation | None = None
     newest: Servable | None = None  # of `current`
+    starting: Source | None = None  # what its workers are being started from
     failure: LoadError | None = None  # of the last load, even if `current` serves on
     tried: Hashable = None  # what the last load was made from
     tried_versions: list[str] = field(default_factory=list)

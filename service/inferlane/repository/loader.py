@@ -77,10 +77,14 @@ class Loader:
             await self._slots.acquire()
 
     async def _start(self, entry: Entry, generation: Generation, spec: ModelSpec) -> Served:
+        launcher = None
+        if spec.environment:
+            environment = self._pool.environments.use(spec.environment)
+            launcher = await generation.holds.enter_async_context(environment)
         earlier = generation.lanes  # those of its other versions
 
         def place() -> list[Lane]:
-            lanes = self._pool.place(spec)
+            lanes = self._pool.place(spec, launcher)
             generation.lanes = earlier + lanes
             return lanes
 

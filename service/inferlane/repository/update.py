@@ -13,6 +13,7 @@ from inferlane.pool.output import log_for_model
 from inferlane.repository.backends import is_ensemble
 from inferlane.repository.entry import Entry, Generation
 from inferlane.repository.fingerprint import fingerprint
+from inferlane.repository.groups import check_group
 from inferlane.repository.loader import Loader
 from inferlane.repository.overrides import Override
 from inferlane.repository.roster import Roster
@@ -68,7 +69,7 @@ class Update:
                     outcome = "to reload, and serves on as it was" if entry.current else "to load"
                     log_for_model(entry.name, logging.ERROR, f"failed {outcome}: {entry.failure}")
                 finally:
-                    entry.waits_for = set()
+                    entry.waits_for, entry.starting = set(), None
         finally:
             entry.loads -= 1
             self._done.add(entry.name)
@@ -104,6 +105,8 @@ class Update:
         log_for_model(entry.name, logging.INFO, f"loaded in {seconds:.1f} s{count}")
 
     async def _start(self, entry: Entry, source: Source) -> Generation:
+        check_group(entry, source, self._roster.entries.values())
+        entry.starting = source
         for old in list(self._roster.retiring) if entry.current is None else ():
             if old.source.config.name == entry.name:
                 with contextlib.suppress(TimeoutError):

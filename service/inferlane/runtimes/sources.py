@@ -10,6 +10,7 @@ from importlib import invalidate_caches, machinery
 from pathlib import Path
 from typing import Any
 
+_STANDARD_LIBRARY = Path(os.__file__).parent
 _folders: set[Path] = set()
 
 
@@ -29,7 +30,8 @@ def import_exactly_from(folder: Path) -> None:
 def _finder_for(entry: str) -> machinery.FileFinder:
     path = Path(entry).absolute()
     # The model's own environment may be inside its folder, with bytecode that is worth keeping.
-    is_ours = any(map(path.is_relative_to, _folders)) and "site-packages" not in path.parts
+    is_installed = "site-packages" in path.parts or path.is_relative_to(_STANDARD_LIBRARY)
+    is_ours = any(map(path.is_relative_to, _folders)) and not is_installed
     if not (is_ours and path.is_dir()):
         raise ImportError("not a model's folder", path=entry)
     return machinery.FileFinder(
