@@ -7,8 +7,9 @@ import logging
 import stat
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 from inferlane.core.errors import LoadError
 from inferlane.pool import interpreters
@@ -19,22 +20,26 @@ _log = logging.getLogger("inferlane")
 _UNPACKER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("unpacker.py")))
 
 
+class _Identity(NamedTuple):
+    path: Path
+    inode: int
+    archive: tuple[int, int] | None  # its size and time, so that a new one is unpacked anew
+
+
 class Environments:
     def __init__(self) -> None:
-        self._in_use: dict[Hashable, _Environment] = {}
+        self._in_use: dict[_Identity, _Environment] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def use(self, path: Path) -> AsyncIterator[Launcher]:
         """The same launcher for all who use the environment at once. Raises LoadError."""
         try:
-            status = path.stat()
+            key = _identify(path)
         except (OSError, ValueError) as error:
             raise _unusable(path, error) from None
-        real, is_archive = path.resolve(), stat.S_ISREG(status.st_mode)
-        key = (real, status.st_ino, (status.st_size, status.st_mtime_ns) if is_archive else None)
         if key not in self._in_use:
-            self._in_use[key] = _Environment(real, is_archive)
+            self._in_use[key] = _Environment(key.path, key.archive is not None)
         environment = self._in_use[key]
         environment.users += 1
         try:
@@ -48,12 +53,21 @@ class Environments:
             if not environment.users:
                 self._discard(key)
 
+    def is_current(self, path: Path, launcher: Launcher) -> bool:
+        """Whether `use` would give that launcher again: the environment was not replaced."""
+        try:
+            environment = self._in_use[_identify(path)]
+        except (KeyError, OSError):
+            return False
+        prepared = environment.launcher
+        return prepared.done() and not prepared.exception() and prepared.result() is launcher
+
     async def close(self) -> None:
         for key in list(self._in_use):
             self._discard(key)
         await asyncio.gather(*self._closing)
 
-    def _discard(self, key: Hashable) -> None:
+    def _discard(self, key: _Identity) -> None:
         if environment := self._in_use.pop(key, None):
             task = asyncio.create_task(environment.close())
             self._closing.add(task)
@@ -102,6 +116,12 @@ class _Environment:
         if "error" in report:
             raise LoadError(f"cannot unpack it: {report['error']}")
         return Path(report["folder"])
+
+
+def _identify(path: Path) -> _Identity:
+    status = path.stat()
+    archive = (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+    return _Identity(path.resolve(), status.st_ino, archive)
 
 
 def _unusable(path: Path, error: Exception) -> LoadError:

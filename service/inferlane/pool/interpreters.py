@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
+import site
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -82,12 +83,10 @@ def _variables(folder: Path, marker: str) -> dict[str, str]:
     variables[marker] = str(folder)
     variables["PATH"] = os.pathsep.join((str(folder / "bin"), os.environ.get("PATH", os.defpath)))
     variables["PYTHONNOUSERSITE"] = "1"  # the server may be installed there
-    # The operator's code stays in reach, as on Triton, but not the packages that lie beside ours.
-    if entries := [
-        entry
-        for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        if entry and Path(entry).resolve() != _PACKAGE.parent.resolve()
-    ]:
+    # The operator's code stays in reach, as on Triton, but not the server's packages.
+    ours = {os.path.realpath(path) for path in (str(_PACKAGE.parent), *site.getsitepackages())}
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if entries := [entry for entry in entries if entry and os.path.realpath(entry) not in ours]:
         variables["PYTHONPATH"] = os.pathsep.join(entries)
     return variables
 

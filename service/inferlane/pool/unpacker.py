@@ -23,7 +23,7 @@ def unpack(archive: str, folder: Path) -> Iterator[None]:
     tarfile's filters either refuse the absolute links that environments have, or let a hard link
     out of the folder. Here symbolic links are made last, so nothing is written through one.
     """
-    links = {}
+    links: dict[Path, str] = {}
     try:
         tar = tarfile.open(archive)  # noqa: SIM115
     except tarfile.ReadError:

@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from inferlane.core.errors import Code, InferenceError, LoadError, printable
 from inferlane.core.request import Servable
 from inferlane.core.statistics import Statistics
 from inferlane.pool.lane import Lane
+from inferlane.pool.process import Launcher
 from inferlane.repository.source import Source
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
@@ -42,6 +44,7 @@ class Generation:
     versions: dict[str, Served] = field(default_factory=dict)  # oldest first
     lanes: list[Lane] = field(default_factory=list)
     holds: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    environment: tuple[Path, Launcher] | None = None
     members: "dict[str, Generation]" = field(default_factory=dict)
     users: "set[Generation]" = field(default_factory=set)  # the ensembles that hold it
     stopped: asyncio.Event = field(default_factory=asyncio.Event)

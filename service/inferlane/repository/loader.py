@@ -67,6 +67,14 @@ class Loader:
             member.users.add(generation)
         return generation
 
+    def is_sound(self, generation: Generation) -> bool:
+        """Whether loading it again from the same folder would gain nothing."""
+        if generation.environment and not self._pool.environments.is_current(
+            *generation.environment
+        ):
+            return False
+        return not any(lane.broken for lane in generation.lanes)
+
     @contextlib.asynccontextmanager
     async def spare_slot(self) -> AsyncIterator[None]:
         """For a load that a model asks for, perhaps from `initialize` and holding the last slot."""
@@ -81,6 +89,7 @@ class Loader:
         if spec.environment:
             environment = self._pool.environments.use(spec.environment)
             launcher = await generation.holds.enter_async_context(environment)
+            generation.environment = (spec.environment, launcher)
         earlier = generation.lanes  # those of its other versions
 
         def place() -> list[Lane]:

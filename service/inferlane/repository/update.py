@@ -81,7 +81,7 @@ class Update:
         stamp = None if override else (folder, await asyncio.to_thread(fingerprint, folder))
         current, unchanged = entry.current, stamp is not None and stamp == entry.tried
         entry.tried = stamp
-        if current and unchanged and not entry.failure and _works(current):
+        if current and unchanged and not entry.failure and self._loader.is_sound(current):
             await self._update_members(entry, current.source)
             for served in current.versions.values():
                 if isinstance(served.servable, Cached):
@@ -153,10 +153,6 @@ def stamps(folders: Mapping[str, list[Path]]) -> dict[str, Hashable]:
         name: (paths[0], fingerprint(paths[0])) if len(paths) == 1 else tuple(paths)
         for name, paths in folders.items()
     }
-
-
-def _works(generation: Generation) -> bool:
-    return not any(lane.broken for lane in generation.lanes)
 
 
 def _as_load_error(error: Exception) -> LoadError:
