@@ -131,6 +131,9 @@ class Servable(Protocol):
     def succeed(self, predecessor: "Servable") -> None:
         """Take over from an earlier load of the model, which keeps the sequences that it began."""
 
+    def begin_closing(self) -> None:
+        """Clients can send no more, so nothing that is accepted may wait for them to."""
+
     async def drained(self) -> None:
         """Wait until it has no request, and no sequence that a successor would send it."""
 

@@ -118,6 +118,8 @@ class Repository:
     def begin_closing(self) -> None:
         """Report not ready. Models go on serving what has been accepted."""
         self.closing = True
+        for served in self.all_served():
+            served.servable.begin_closing()
         self._announce()
 
     async def close(self, seconds: float) -> None:

@@ -115,6 +115,9 @@ class Cached:
     def succeed(self, predecessor: Servable) -> None:
         self._inner.succeed(predecessor)
 
+    def begin_closing(self) -> None:
+        self._inner.begin_closing()
+
     async def drained(self) -> None:
         await self._inner.drained()
         self.clear()

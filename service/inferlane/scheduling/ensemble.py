@@ -89,6 +89,9 @@ class Ensemble:
     def succeed(self, predecessor: Servable) -> None:
         pass
 
+    def begin_closing(self) -> None:
+        pass
+
     async def drained(self) -> None:
         self._drained = self._drained or asyncio.Event()
         if self._open:

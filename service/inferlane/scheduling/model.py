@@ -82,8 +82,9 @@ class ScheduledModel:
         job = Job(self, request, deliver, rows, nbytes, batch_key)
         try:
             self._admit(job)
-        except InferenceError:
-            self.statistics.failed(job.arrived, Failure.REJECTED)
+        except InferenceError as error:
+            if error.code is Code.UNAVAILABLE:  # a malformed request is no failure of the model
+                self.statistics.failed(job.arrived, Failure.REJECTED)
             raise
         job.on_blocked = self._watch
         self._open.add(job)
@@ -108,6 +109,11 @@ class ScheduledModel:
     def succeed(self, predecessor: Servable) -> None:
         if isinstance(predecessor, ScheduledModel) and predecessor.spec.sequences:
             self._predecessor, predecessor._successor = predecessor, self
+
+    def begin_closing(self) -> None:
+        self._queue.begin_closing()
+        if self._predecessor:
+            self._predecessor.begin_closing()
 
     async def drained(self) -> None:
         model = None if self._successor else self
@@ -169,7 +175,7 @@ class ScheduledModel:
     def on_done(self, batch: Batch, done: Done) -> None:
         rows, output_seconds = 0, 0.0
         for job in batch.jobs:
-            rows += 0 if job.failure else job.rows
+            rows += 0 if job.times and not job.times[0] else job.rows  # the worker left it out
             output_seconds += job.times[3] if job.times else 0.0
         if rows:
             infer_seconds = max(done.seconds - done.input_seconds - output_seconds, 0.0)

@@ -121,6 +121,9 @@ class PriorityQueue:
     def claims(self, request: Request) -> bool:
         return False
 
+    def begin_closing(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 

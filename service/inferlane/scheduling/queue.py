@@ -47,6 +47,9 @@ class Queue(Protocol):
     def claims(self, request: Request) -> bool:
         """Whether a request to the model's successor belongs to a sequence that is open here."""
 
+    def begin_closing(self) -> None:
+        """Only ensembles and models can still send requests, so idle sequences make way."""
+
     def close(self) -> None:
         """No more requests can come, so no sequence may keep a slot to wait for one."""
 

@@ -26,6 +26,9 @@ _MAX_OWN_ID = (1 << 31) - 1  # so that any CORRID control holds it
 _CANCELLED = "one of its requests was cancelled"
 _NOT_RUN = "one of its requests could not be run"
 _DIED = "its instance died, and its state with it"
+_TIMED_OUT = "no slot came free within the timeout of one of its requests"
+
+_CAUSES = {Failure.CANCELED: _CANCELLED, Failure.REJECTED: _TIMED_OUT}
 
 
 class _Sequence:
@@ -77,6 +80,7 @@ class SequenceQueue:
         self._running: dict[Job, _Sequence] = {}
         self._endings: OrderedDict[_Id, str] = OrderedDict()  # those that no client asked for
         self._own_id = 0
+        self._closing = False
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -101,13 +105,18 @@ class SequenceQueue:
         sequence.waiting.append(job)
         self._waiting[job] = sequence
         self._review(sequence)
+        if request.timeout_us:
+            loop = asyncio.get_running_loop()
+            job.timer = loop.call_later(request.timeout_us / 1e6, self._time_out, job)
 
     def remove(self, job: Job) -> None:
+        if job.timer:
+            job.timer.cancel()
         # Later requests must not run as if one that may not have run had.
         if sequence := self._waiting.pop(job, None):
             position = sequence.waiting.index(job)
             del sequence.waiting[position]
-            self._break_off(sequence, position, _CANCELLED if job.cancelled else _NOT_RUN)
+            self._break_off(sequence, position, _CAUSES.get(job.failure or Failure.OTHER, _NOT_RUN))
         elif sequence := self._running.get(job):
             if job.cancelled:
                 self._break_off(sequence, 0, _CANCELLED)
@@ -173,6 +182,11 @@ class SequenceQueue:
             self._review(sequence)
         return bool(sequence and sequence.accepting)
 
+    def begin_closing(self) -> None:
+        self._closing = True
+        self._seat_backlog()
+        self._dispatcher.dispatch_soon()
+
     def close(self) -> None:
         for sequence in list(self._sequences.values()):
             sequence.accepting = False
@@ -235,12 +249,27 @@ class SequenceQueue:
             sequence.begun = False
             self._unseat(sequence)
         self._review(sequence)
-        text = f"sequence {sequence.id} to model '{self._spec.name}' was ended because {cause}"
-        error = InferenceError(Code.CANCELLED if cause is _CANCELLED else Code.INTERNAL, text)
-        reason = Failure.CANCELED if cause is _CANCELLED else Failure.OTHER
         for job in lost:
             # Not at once: the request that caused this is answered first.
-            asyncio.get_running_loop().call_soon(job.fail, error, reason)
+            asyncio.get_running_loop().call_soon(job.fail, *self._failure(sequence, cause))
+
+    def _failure(self, sequence: _Sequence, cause: str) -> tuple[InferenceError, Failure]:
+        text = f"sequence {sequence.id} to model '{self._spec.name}' was ended because {cause}"
+        if cause is _CANCELLED:
+            return InferenceError(Code.CANCELLED, text), Failure.CANCELED
+        if cause is _TIMED_OUT:
+            text = f"timeout of the corresponding sequence has been expired: {text}"
+            return InferenceError(Code.UNAVAILABLE, text), Failure.REJECTED
+        return InferenceError(Code.INTERNAL, text), Failure.OTHER
+
+    def _time_out(self, job: Job) -> None:
+        """A timeout bounds only the wait for a slot, and takes the sequence from its START on."""
+        sequence = self._waiting.get(job)
+        if sequence is None or sequence.seats:
+            return
+        so_far = list(sequence.waiting)[: sequence.waiting.index(job) + 1]
+        starts = [each for each in so_far if each.request.flags & SEQUENCE_START]
+        (starts or so_far[:1])[-1].fail(*self._failure(sequence, _TIMED_OUT))
 
     def _review(self, sequence: _Sequence) -> None:
         """Put the sequence where its state says: ready, in the backlog, idle or gone."""
@@ -281,12 +310,24 @@ class SequenceQueue:
             up = (seats for seats in self._seats.values() if seats.lane.up)
             seats = min(up, key=lambda seats: len(seats.taken), default=None)
             if seats is None or len(seats.taken) >= self._policy.slots:
+                if self._closing and self._drop_an_idle_sequence():
+                    continue
                 return
             sequence, _ = self._backlog.popitem(last=False)
             sequence.slot = heapq.heappop(seats.freed) if seats.freed else len(seats.taken)
             sequence.seats = seats
             seats.taken[sequence.slot] = sequence
             seats.ready[sequence] = None
+
+    def _drop_an_idle_sequence(self) -> bool:
+        for sequence in self._sequences.values():
+            if sequence.idle:
+                sequence.idle.cancel()
+                self._remember(sequence, "the server is stopping")
+                self._unseat(sequence)
+                del self._sequences[sequence.id]
+                return True
+        return False
 
     def _unseat(self, sequence: _Sequence) -> None:
         if seats := sequence.seats:

@@ -98,7 +98,8 @@ class RequestTask:
         self._credits.put(0)  # wakes a sender that waits for the consumer
 
     def reschedule(self, keepsake: object) -> None:
-        if self._cancelled:
+        # One with no id only holds the place of an idle slot, and no queue would take it back.
+        if self._cancelled or not self.header.correlation_id:
             self.respond(None, flush=False)
         with self._lock:
             if not self.ended:
