@@ -13,7 +13,7 @@ from tests.support.server import Server
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
 
-PACKAGES = ("inferlane", "inferlane_protocol", "triton_python_backend_utils")
+PACKAGES = ("inferlane", "inferlane_client", "inferlane_protocol", "triton_python_backend_utils")
 
 
 @pytest.fixture(scope="module")
