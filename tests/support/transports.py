@@ -12,7 +12,10 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 LIBRARIES = {"grpc": tritonclient.grpc, "http": tritonclient.http}
 HTTP_STATUSES = {
     **dict.fromkeys(("INVALID_ARGUMENT", "ALREADY_EXISTS", "UNKNOWN", "CANCELLED"), 400),
-    "NOT_FOUND": 404, "INTERNAL": 500, "UNIMPLEMENTED": 501, "UNAVAILABLE": 503,
+    "NOT_FOUND": 404,
+    "INTERNAL": 500,
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
 }
 
 

@@ -1,0 +1,77 @@
+"""A real Prometheus scrapes the metrics port."""
+
+import json
+import re
+import subprocess
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from tests.support.clients import floats, infer
+from tests.support.models import X_TO_Y
+from tests.support.programs import require
+from tests.support.server import PATIENCE, eventually
+
+pytestmark = pytest.mark.external
+
+REQUESTS = 7
+AWKWARD = 'a "quote", a \\ and a\nnew line in Köln'
+
+INSTRUMENTED = f"""
+class TritonPythonModel:
+    def initialize(self, args):
+        self.family = pb_utils.MetricFamily("values", {AWKWARD!r}, pb_utils.MetricFamily.HISTOGRAM)
+        self.values = self.family.Metric({{"text": {AWKWARD!r}}}, [1, 10])
+
+    def execute(self, requests):
+        self.values.observe(get(requests[0], "X")[0])
+        return [reply(Y=get(requests[0], "X"))]
+"""
+
+
+def build(repository):
+    repository.add("model", INSTRUMENTED, X_TO_Y + "response_cache { enable: true }")
+
+
+@pytest.fixture
+def query(server, tmp_path):
+    """Gives the labels and the value of each series that a PromQL expression selects."""
+    job = {"job_name": "inferlane", "static_configs": [{"targets": [server.metrics_address]}]}
+    config, log = tmp_path / "prometheus.yml", tmp_path / "log"
+    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+    command = [
+        *(require("prometheus"), f"--config.file={config}"),
+        *(f"--storage.tsdb.path={tmp_path / 'data'}", "--web.listen-address=127.0.0.1:0"),
+    ]
+
+    def ask(expression):
+        time.sleep(0.1)  # it announces no scrape, so it is polled
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with urllib.request.urlopen(url, timeout=PATIENCE) as response:
+            found = json.load(response)["data"]["result"]
+        return [(series["metric"], float(series["value"][1])) for series in found]
+
+    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+        try:
+            eventually(lambda: "Server is ready" in log.read_text() or process.poll() is not None)
+            address = re.search(r'"Listening on".* address=(\S+)', log.read_text())[1]
+            yield ask
+        finally:
+            process.kill()
+            print(log.read_text())
+
+
+def test_a_query_gives_the_number_of_requests_sent(client, query):
+    for value in range(REQUESTS):
+        infer(client, "model", {"X": floats(value)})
+    after_the_last = f"up == 1 and timestamp(up) > {time.time()}"
+    eventually(lambda: query(after_the_last), "a scrape")
+    [(labels, value)] = query("nv_inference_request_success")
+    assert (labels["model"], labels["version"], value) == ("model", "1", REQUESTS)
+    [(_, median)] = query("histogram_quantile(0.5, inferlane_request_duration_seconds_bucket)")
+    assert 0 < median < PATIENCE
+    [(labels, value)] = query("values_sum")
+    assert (labels["text"], value) == (AWKWARD, sum(range(REQUESTS)))
