@@ -18,7 +18,7 @@ def check(name: str, datatype: str) -> None:
         )
 
 
-def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool) -> Tensor:
+def classify(tensor: Tensor, count: int, labels: Sequence[bytes], *, batched: bool) -> Tensor:
     """Each element reads `score:index` or `score:index:label`, best first."""
     check(tensor.name, tensor.datatype)
     scores = np.frombuffer(tensor.content(), STORAGE[tensor.datatype])
@@ -30,8 +30,8 @@ def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool
     # Either reverses the order exactly, whereas negating an unsigned number would not.
     best = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :count]
     elements = [
-        f"{score:{'f' if is_float else 'd'}}:{index}"
-        + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
+        f"{score:{'f' if is_float else 'd'}}:{index}".encode()
+        + (b":" + labels[index] if index < len(labels) and labels[index] else b"")
         for indices, values in zip(
             best.tolist(), np.take_along_axis(rows, best, 1).tolist(), strict=True
         )

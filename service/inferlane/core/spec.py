@@ -20,7 +20,7 @@ class TensorSpec:
     reshape: Shape | None = None  # what the model sees in place of `dims`
     optional: bool = False
     ragged: bool = False
-    labels: tuple[str, ...] = ()
+    labels: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
+from inferlane.core import lfs
 from inferlane.core.errors import LoadError
 from inferlane.pool import interpreters
 from inferlane.pool.process import Launcher
@@ -99,6 +100,8 @@ class _Environment:
         return launcher
 
     async def _unpack(self, archive: Path) -> Path:
+        if lfs.is_pointer_file(archive):
+            raise LoadError(lfs.complaint(archive))
         _log.info("unpacking %s", archive)
         self._unpacker = subprocess.Popen(  # noqa: ASYNC220 (as in `interpreters`)
             (*_UNPACKER, archive),

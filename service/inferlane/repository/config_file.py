@@ -7,13 +7,12 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from inferlane.core import lfs
 from inferlane.core.errors import ConfigError, LoadError
 from inferlane.repository.config_outline import Outline, tokens
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 CONFIG_NAME = "config.pbtxt"
-
-_LFS_POINTER = "version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class ConfigFile:
         return LoadError(self._at(lines.get(path), str(error)))
 
     def _explain(self, error: text_format.ParseError) -> str:
-        if self.text.startswith(_LFS_POINTER):
+        if lfs.is_pointer(self.text.encode()):
             return self._at(1, "this is a Git LFS pointer and not the config; run git lfs pull")
         if mistake := Outline(self.text).mistake:
             return self._at(mistake.line, str(mistake))

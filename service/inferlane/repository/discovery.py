@@ -10,7 +10,10 @@ from inferlane.repository.backends import MODEL_FILES, is_ensemble
 from inferlane.repository.config_file import CONFIG_NAME
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
-_CLUTTER = ("__pycache__", "__MACOSX", "lost+found")
+CLUTTER = (
+    *("__pycache__", "__MACOSX", "lost+found"),
+    *("@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information"),
+)
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _NEARLY_CONFIG = re.compile(r"config\.(pb.*|txt|.*proto.*)|.*\.pbtxt", re.IGNORECASE)
 
@@ -116,5 +119,5 @@ def _subfolders(folder: Path) -> list[Path]:
     return [
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name not in _CLUTTER and entry.is_dir()
+        if not entry.name.startswith(".") and entry.name not in CLUTTER and entry.is_dir()
     ]

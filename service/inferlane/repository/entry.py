@@ -48,10 +48,14 @@ class Generation:
     members: "dict[str, Generation]" = field(default_factory=dict)
     users: "set[Generation]" = field(default_factory=set)  # the ensembles that hold it
     stopped: asyncio.Event = field(default_factory=asyncio.Event)
+    _stopping: asyncio.Task[None] | None = None
 
     @property
     def newest(self) -> Servable:
         return next(reversed(self.versions.values())).servable
+
+    def contains(self, name: str) -> bool:
+        return name in self.members or any(m.contains(name) for m in self.members.values())
 
     async def retire(self) -> None:
         while self.users:
@@ -61,6 +65,11 @@ class Generation:
         await self.stop()
 
     async def stop(self) -> None:
+        """Once, although a server that stops may ask again in the middle of `finalize`."""
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _stop(self) -> None:
         await asyncio.gather(*(lane.stop() for lane in self.lanes))
         self.lanes = []
         await self.holds.aclose()
@@ -76,6 +85,7 @@ class Entry:
     newest: Servable | None = None  # of `current`
     starting: Source | None = None  # what its workers are being started from
     failure: LoadError | None = None  # of the last load, even if `current` serves on
+    link_failure: LoadError | None = None  # why an ensemble keeps its old members
     tried: Hashable = None  # what the last load was made from
     tried_versions: list[str] = field(default_factory=list)
     known_versions: set[str] = field(default_factory=set)  # all that were ever served
@@ -109,7 +119,7 @@ class Entry:
     def statuses(self) -> Iterator[Status]:
         serving = self.current.versions if self.current else {}
         tried = self.tried_versions if self.loads or self.failure else []
-        failure = printable(str(self.failure or ""))
+        failure = printable(str(self.failure or self.link_failure or ""))
         for version in sorted({*self.known_versions, *tried}, key=int) or [""]:
             is_tried = version in tried or not tried
             if version in serving:

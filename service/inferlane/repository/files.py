@@ -1,7 +1,9 @@
-"""Reads the files that a config names beside the model: labels, initial state, an environment."""
+"""Reads the files that a config names beside the model: labels, tensor data, an environment."""
 
+import codecs
 from pathlib import Path
 
+from inferlane.core import lfs
 from inferlane.core.errors import ConfigError
 
 MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
@@ -10,16 +12,21 @@ ENVIRONMENT = "EXECUTION_ENV_PATH"
 
 def read(path: Path, *where: str | int) -> bytes:
     try:
-        return path.read_bytes()
+        content = path.read_bytes()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise ConfigError(f"cannot read {path}: {cause}", *where) from None
+    if lfs.is_pointer(content):
+        raise ConfigError(lfs.complaint(path), *where)
+    return content
 
 
-def labels(path: Path, *where: str | int) -> tuple[str, ...]:
-    text = read(path, *where).decode("utf-8-sig", "replace")
-    # Not `splitlines`, which would also split inside a label.
-    return tuple(line.removesuffix("\r") for line in text.removesuffix("\n").split("\n"))
+def labels(path: Path, *where: str | int) -> tuple[bytes, ...]:
+    """Bytes, since clients get them in whatever encoding they were saved, as on Triton."""
+    content = read(path, *where)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", "replace").encode()
+    return tuple(content.removeprefix(codecs.BOM_UTF8).splitlines())
 
 
 def environment(value: str, folder: Path) -> Path | None:

@@ -144,6 +144,11 @@ def _member(spec: ModelSpec, index: int, step: StepSpec, entries: Mapping[str, E
             f"repository{suggestion(step.model, entries)}",
             *(*where, "model_name"),
         )
+    if entry.current and (entry.name == spec.name or entry.current.contains(spec.name)):
+        raise ConfigError(
+            f"ensembles contain each other: '{spec.name}' is a member of '{step.model}'",
+            *(*where, "model_name"),
+        )
     # A step that names no version reads as 0.
     unnamed = step.version == "0" and entry.current and "0" not in entry.current.versions
     try:

@@ -1,7 +1,10 @@
 """What a load request may bring in place of the repository's: a config, and the model's files."""
 
+import asyncio
 import contextlib
+import json
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -10,7 +13,7 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from inferlane.core.errors import LoadError, invalid
+from inferlane.core.errors import InferenceError, LoadError, invalid
 from inferlane.repository import files as config_files
 from inferlane.repository.config_file import ConfigFile
 from inferlane_protocol.model_config_pb2 import ModelConfig
@@ -20,30 +23,47 @@ FILE_PREFIX = "file:"
 
 def check_name(name: str) -> None:
     """Raises InferenceError unless the name could be that of a folder in a repository."""
-    if not name or name.startswith(".") or any(c in name for c in "/\\\0") or len(name) > 255:
+    if not name or name.startswith(".") or re.search(r"[/\\\0-\x1f]", name) or len(name) > 255:
         raise invalid(f"a model's name is that of a folder, with no path in it, got {name[:300]!r}")
 
 
 class Override:
-    """Constructing it raises InferenceError. Uploaded files last as long as it does."""
+    """Constructing it raises InferenceError. Uploaded files last until the last `release`."""
 
     def __init__(self, name: str, config_json: str, files: Mapping[str, bytes]) -> None:
         if not config_json:
             raise invalid(f"failed to load '{name}', its files need the parameter 'config' too")
         try:
-            self._config = json_format.Parse(config_json, ModelConfig())
+            fields = json.loads(config_json.removeprefix("\ufeff"))
+            if not isinstance(fields, dict):
+                raise ValueError("expected an object")
+            self._config = json_format.ParseDict(fields, ModelConfig())
         except (json_format.ParseError, RecursionError, TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise invalid(
                 f"failed to load '{name}', 'config' is not a config in JSON: {cause}"
             ) from None
         self.folder: Path | None = None
+        self._holders = 1  # the load that brought it
         if files:
             root = tempfile.mkdtemp(prefix="inferlane-upload-")
-            weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+            # Also runs by itself, if the load is given up before it begins.
+            self._remove = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
             self.folder = Path(root, name)
-            for key, content in files.items():
-                _store(self.folder, key, content)
+            try:
+                for key, content in files.items():
+                    _store(self.folder, key, content)
+            except InferenceError:
+                self._remove()
+                raise
+
+    def retain(self) -> None:
+        self._holders += 1
+
+    async def release(self) -> None:
+        self._holders -= 1
+        if self.folder and not self._holders:
+            await asyncio.to_thread(self._remove)
 
     def checked_config(self, folder: Path, variant: str) -> ModelConfig:
         """Raises LoadError if it names a file outside the folder that the operator did not."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from pathlib import Path
 
-from inferlane.core.errors import StartupError
+from inferlane.core.errors import StartupError, describe
 from inferlane.repository.roster import Roster
 from inferlane.repository.update import Update, stamps
 
@@ -13,6 +14,7 @@ _log = logging.getLogger("inferlane")
 
 # A folder that changes within this time is taken to be in the middle of a copy.
 _SETTLE_SECONDS = 0.25
+_MAX_RETRY_SECONDS = 300.0
 
 Folders = dict[str, list[Path]]
 
@@ -29,6 +31,8 @@ class Poller:
         self._new_update = new_update
         self._complaint = ""
         self._installs = roster.installs
+        self._retries: dict[str, int] = {}  # since a failed model's files last changed
+        self._retry_at: dict[str, float] = {}
 
     async def run(self, seconds: float) -> None:
         while True:
@@ -36,24 +40,27 @@ class Poller:
             try:
                 await self._poll()
                 self._complaint = ""
-            except StartupError as error:  # a volume that is away must not unload every model
-                if self._complaint != str(error):
-                    self._complaint = str(error)
-                    _log.error("the models stay as they are: %s", error)
+            except Exception as error:  # a volume that is away must not unload every model
+                complaint = str(error) if isinstance(error, StartupError) else describe(error)
+                if self._complaint != complaint:
+                    self._complaint = complaint
+                    _log.error("the models stay as they are: %s", complaint)
 
     async def _poll(self) -> None:
         folders, changed, gone = await self._differences()
+        settled = folders.keys() - changed.keys()
         if changed or gone:
             await asyncio.sleep(_SETTLE_SECONDS)
             folders, still_changed, still_gone = await self._differences()
             changed = dict(changed.items() & still_changed.items())
             gone &= still_gone
+            settled &= folders.keys() - still_changed.keys()
         entries = self._roster.entries
         for name in gone:
             self._roster.unload(entries[name])
-        due = set(changed)
+        due = {*changed, *self._due_again(settled)}
         if self._installs != (installs := self._roster.installs):  # a missing member may have come
-            due |= {n for n, e in entries.items() if e.failure and e.is_ensemble and n in folders}
+            due |= {n for n, e in entries.items() if e.failure and e.is_ensemble and n in settled}
             self._installs = installs
         if due:
             update = self._new_update(folders)
@@ -61,6 +68,21 @@ class Poller:
                 update.begin(name)
                 entries[name].required = True
             self._roster.spawn(update.finish())  # a slow load must not hold up the others
+
+    def _due_again(self, unchanged: set[str]) -> Iterator[str]:
+        """A load may have failed for a cause outside the folder, such as a missing package."""
+        now = time.monotonic()
+        for name, entry in self._roster.entries.items():
+            if name not in unchanged or not entry.failure:
+                self._retries.pop(name, None)
+                self._retry_at.pop(name, None)
+            elif not entry.loads:
+                count = self._retries.get(name, 0)
+                delay = min(2.0 ** min(count, 16), _MAX_RETRY_SECONDS)
+                if now >= self._retry_at.setdefault(name, now + delay):
+                    self._retries[name] = count + 1
+                    del self._retry_at[name]
+                    yield name
 
     async def _differences(self) -> tuple[Folders, dict[str, Hashable], set[str]]:
         folders, entries = await self._scan(), self._roster.entries

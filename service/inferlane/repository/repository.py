@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from inferlane.core.errors import Code, InferenceError, StartupError, invalid, suggestion
+from inferlane.core.errors import Code, InferenceError, LoadError, StartupError, invalid, suggestion
 from inferlane.core.request import Servable
 from inferlane.pool.pool import Pool
 from inferlane.pool.process import Launcher
@@ -55,6 +55,7 @@ class Repository:
         self._folders = find_models(control.paths, control.lone_name)
         self._changed = asyncio.Event()
         self._started = False
+        self._finalizing = False
         self._initial = list(self._folders)
         if control.mode is Mode.EXPLICIT and _EVERY_MODEL not in control.initial:
             self._initial = list(control.initial)
@@ -85,6 +86,7 @@ class Repository:
         caller: str = "",
     ) -> None:
         self._require_control(name)
+        self._require_running(caller)
         if files and not self.control.allow_upload:
             raise invalid(
                 f"failed to load '{name}', uploaded files would run as code, so the server takes "
@@ -99,18 +101,24 @@ class Repository:
             raise InferenceError(Code.UNAVAILABLE, f"failed to load '{name}', {error}") from None
         if name not in folders and not files:
             raise self._unknown(name)
-        self._require_control(name)  # the server may have begun to stop meanwhile
+        self._require_running(caller)  # the server may have begun to stop meanwhile
         update = self._new_update(folders)
         async with self._waiting(caller, name):
             update.begin(name, override)
             self._entries[name].requested = True
             await update.finish()
         self._announce()
-        if failure := update.failures.get(name) or next(iter(update.failures.values()), None):
-            raise invalid(f"load failed for model '{name}': {failure}")
+        failures = dict(update.failures)
+        if link_failure := self._entries[name].link_failure:
+            failures.setdefault(name, link_failure)
+        if failures:
+            raise _failed(name, failures)
 
     async def unload(self, name: str, dependents: bool = False, *, caller: str = "") -> None:
         self._require_control(name)
+        if caller and self._finalizing:  # as from `finalize`, and every model is on its way out
+            return
+        self._require_running(caller)
         if entry := self._entries.get(name):
             async with self._waiting(caller, name), entry.lock:
                 self._roster.unload(entry, dependents)
@@ -124,6 +132,7 @@ class Repository:
 
     async def close(self, seconds: float) -> None:
         """Finalize the models that are loaded, and kill whatever is left after `seconds`."""
+        self._finalizing = True
         late = []
         try:
             late = await self._roster.close(seconds)
@@ -186,9 +195,10 @@ class Repository:
         if self.control.mode is Mode.EXPLICIT:
             with contextlib.suppress(StartupError):
                 await self._scan()
+        present = [n for n, e in self._entries.items() if e.current or e.loads or e.failure]
         statuses = [
             status
-            for name in sorted({*self._folders, *self._entries})
+            for name in sorted({*self._folders, *present})
             for status in (
                 self._entries[name].statuses() if name in self._entries else [Status(name)]
             )
@@ -214,9 +224,12 @@ class Repository:
                 "explicit model load / unload is not allowed if polling is enabled; the control "
                 f"mode is {self.control.mode}, and it needs --model-control-mode=explicit",
             )
-        if self.closing:
-            raise InferenceError(Code.UNAVAILABLE, "the server is shutting down")
         check_name(name)
+
+    def _require_running(self, caller: str) -> None:
+        """A model may still need another, to finish a request that was accepted."""
+        if self._finalizing or (self.closing and not caller):
+            raise InferenceError(Code.UNAVAILABLE, "the server is shutting down")
 
     @contextlib.asynccontextmanager
     async def _waiting(self, caller: str, name: str) -> AsyncIterator[None]:
@@ -254,3 +267,13 @@ class Repository:
     def _announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
+
+
+def _failed(name: str, failures: Mapping[str, LoadError]) -> InferenceError:
+    """The model's own failure, then those of its members. Tracebacks stay in the log and index."""
+    causes = [
+        ("" if key == name else f"its member '{key}' failed: ")
+        + str(failures[key]).partition("\nTraceback")[0]
+        for key in sorted(failures, key=lambda key: key != name)
+    ]
+    return invalid(f"load failed for model '{name}': " + "\n".join(causes))

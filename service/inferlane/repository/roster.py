@@ -33,6 +33,10 @@ class Roster:
 
     def install(self, entry: Entry, generation: Generation) -> None:
         old, entry.current, entry.newest = entry.current, generation, generation.newest
+        if override := generation.source.override:
+            override.retain()
+            generation.holds.push_async_callback(override.release)
+        entry.link_failure = None
         self.installs += 1
         entry.known_versions.update(generation.versions)
         entry.statistics = {version: entry.statistics[version] for version in generation.versions}
@@ -56,16 +60,16 @@ class Roster:
         try:
             generation = self._loader.link(entry, current.source, self.entries)
         except LoadError as error:
-            entry.failure = error
+            entry.link_failure = LoadError(str(error))  # without the frames
             log_for_model(entry.name, logging.ERROR, f"serves on with its old members: {error}")
         else:
-            entry.failure = None
             self.install(entry, generation)
 
     def unload(self, entry: Entry, with_members: bool = False) -> None:
         """With the ensembles that contain it, and perhaps the members that only it needed."""
         old, entry.current, entry.newest = entry.current, None, None
-        entry.failure, entry.tried, entry.statistics = None, None, {}
+        entry.failure = entry.link_failure = entry.tried = None
+        entry.statistics = {}
         entry.requested = entry.required = False
         if old is None:
             return

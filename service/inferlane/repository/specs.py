@@ -106,7 +106,7 @@ def _tensors(
                     "the same number of elements, before and after each -1",
                     *(kind, index, "reshape"),
                 )
-        labels: tuple[str, ...] = ()
+        labels: tuple[bytes, ...] = ()
         if isinstance(tensor, pb.ModelOutput) and tensor.label_filename:
             labels = files.labels(folder / tensor.label_filename, kind, index, "label_filename")
         tensors[tensor.name] = TensorSpec(

@@ -8,11 +8,12 @@ import traceback
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
+from inferlane.core import lfs
 from inferlane.core.errors import ConfigError, LoadError, describe
 from inferlane.pool.output import log_for_model
 from inferlane.repository.backends import is_ensemble
 from inferlane.repository.entry import Entry, Generation
-from inferlane.repository.fingerprint import fingerprint
+from inferlane.repository.fingerprint import fingerprint, lfs_pointers
 from inferlane.repository.groups import check_group
 from inferlane.repository.loader import Loader
 from inferlane.repository.overrides import Override
@@ -75,6 +76,8 @@ class Update:
             self._done.add(entry.name)
         if not entry.loads:
             self._roster.relink(entry)
+        if override:
+            await override.release()
 
     async def _load(self, entry: Entry, override: Override | None) -> None:
         folder = (override and override.folder) or self._folder_of(entry)
@@ -111,12 +114,19 @@ class Update:
             if old.source.config.name == entry.name:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(old.stopped.wait(), _FINALIZE_SECONDS)
+        # Only the model knows which files it reads, and its own error would not name the cause.
+        pointers = await asyncio.to_thread(lfs_pointers, source.folder, source.versions)
         generation = Generation(source)
         try:
             await self._loader.start(entry, generation)
-        except Exception:
+        except Exception as error:
             await generation.stop()
+            if pointers and isinstance(error, LoadError) and "Git LFS" not in error.summary:
+                rest = str(error).removeprefix(error.summary)
+                raise LoadError(f"{error.summary}; {_complaint(pointers)}{rest}") from None
             raise
+        if pointers:
+            log_for_model(entry.name, logging.WARNING, _complaint(pointers))
         return generation
 
     async def _update_members(self, entry: Entry, source: Source) -> None:
@@ -153,6 +163,11 @@ def stamps(folders: Mapping[str, list[Path]]) -> dict[str, Hashable]:
         name: (paths[0], fingerprint(paths[0])) if len(paths) == 1 else tuple(paths)
         for name, paths in folders.items()
     }
+
+
+def _complaint(pointers: list[str]) -> str:
+    others = f" (like {len(pointers) - 1} more)" if pointers[1:] else ""
+    return lfs.complaint(pointers[0] + others)
 
 
 def _as_load_error(error: Exception) -> LoadError:

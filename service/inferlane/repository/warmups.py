@@ -9,6 +9,7 @@ from inferlane.core.errors import ConfigError, InferenceError
 from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
 from inferlane.core.spec import ModelSpec, show
 from inferlane.pool.warmup import Warmup
+from inferlane.repository import files
 from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.sequence_inputs import SequenceInputs
 from inferlane_protocol import model_config_pb2 as pb
@@ -24,7 +25,7 @@ def build_warmups(config: pb.ModelConfig, spec: ModelSpec) -> list[Warmup]:
             request = _request(
                 [_tensor(n, sample.inputs[n], spec) for n in sorted(sample.inputs)], spec
             )
-        except (ValueError, InferenceError) as error:
+        except (ValueError, ConfigError, InferenceError) as error:
             problem = str(error).removeprefix("[request id: <id_unknown>] ")
             raise ConfigError(f"warmup '{sample.name}': {problem}", "model_warmup", index) from None
         warmups.append(Warmup(sample.name, request, sample.batch_size or 1, sample.count or 1))
@@ -69,11 +70,7 @@ def _data(
     if choice is None:
         raise ValueError(f"input '{name}' needs zero_data, random_data or input_data_file")
     if choice == "input_data_file":
-        path = spec.folder / _FOLDER / source.input_data_file
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        data = files.read(spec.folder / _FOLDER / source.input_data_file)
         # Triton takes what it needs from a longer file.
         return data if datatype == datatypes.BYTES else data[: count * storage.itemsize]
     if datatype == datatypes.BYTES:

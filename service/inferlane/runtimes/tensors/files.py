@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from inferlane.core import lfs
 from inferlane.core.errors import LoadError
 
 T = TypeVar("T")
@@ -18,8 +19,8 @@ _lock = threading.RLock()
 def refuse_placeholder(file: Path) -> None:
     with file.open("rb") as stream:
         head = stream.read(40)
-    if head.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{file} is a Git LFS pointer and not the model; run `git lfs pull`")
+    if lfs.is_pointer(head):
+        raise LoadError(lfs.complaint(file))
     if not head:
         raise LoadError(f"{file} is empty")
 
