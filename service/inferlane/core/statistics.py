@@ -21,6 +21,9 @@ class Failure(str, Enum):
     CANCELED = "CANCELED"
     OTHER = "OTHER"
 
+    def __str__(self) -> str:  # as StrEnum would, which a worker's Python 3.10 lacks
+        return self.value
+
 
 class Backlog(NamedTuple):
     requests: int  # accepted, and not yet running
