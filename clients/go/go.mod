@@ -1,0 +1,3 @@
+module inferlane
+
+go 1.19
