@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from tests.support.clients import Stream, infer, to_arrays
 from tests.support.gates import failure
@@ -94,7 +95,25 @@ BAD_CONFIGS = {
 }
 
 
+def add_onnx_summer(repository):
+    """Its runtime stacks a batch, fillers and state too, into one tensor for each input."""
+    nodes = [("Mul", ["X", "READY"], "T"), ("Add", ["IN", "T"], ["OUT"]), ("Neg", ["OUT"], "Y")]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, TensorProto.INT32, ("n", 1)) for name in names]
+        for names in (("X", "READY", "IN"), ("Y", "OUT"))
+    )
+    graph = helper.make_graph([helper.make_node(*node) for node in nodes], "g", inputs, outputs)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    folder = repository.path / "onnx/1"
+    folder.mkdir(parents=True)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    added = control("READY", "int32_false_true: [0, 1]") + state().replace("-1", "1")
+    (folder.parent / "config.pbtxt").write_text("max_batch_size: 3 " + sequence_batching(added))
+
+
 def build(repository):
+    add_onnx_summer(repository)
+
     def add(name, code, config):
         folder = repository.add(name, code, config).parent / "initial_state"
         folder.mkdir()
@@ -148,6 +167,13 @@ def test_a_request_that_sets_no_good_state_leaves_it_as_it_was(server, model, in
     assert (status, "returned the state 'OUT' as FP32" in message) == ("INTERNAL", True)
     given(sequence, 4, request_id="omit")
     assert given(sequence, end=True) == [*initial, 1]
+
+
+def test_an_onnx_model_gets_controls_and_state_in_stacked_batches(server):
+    sequences = {value: Sequence(server, "onnx") for value in (1, 10, 100)}
+    for turn, values in enumerate([(1, 10, 100), (100, 1, 10), (10, 100, 1)], 1):
+        futures = [sequences[value].send(value, end=turn == 3) for value in values]
+        assert [future.result() for future in futures] == [{"Y": -v * turn} for v in values]
 
 
 def test_a_rescheduled_request_runs_again_with_its_own_inputs(client):

@@ -1,14 +1,17 @@
 """Sequence batching: slots, order, controls, and every way in which a sequence ends."""
 
+import json
 import random
 
 import numpy as np
 import pytest
+import tritonclient.http as http
 
 from tests.support.clients import Stream, infer
 from tests.support.gates import failure, receive_arrays, wait_for_line
 from tests.support.metrics import counts, metric, pending, wait_for_pending
 from tests.support.models import step
+from tests.support.scripted import add_scripted, evaluate
 from tests.support.sequences import (
     HOUR,
     SUMMER,
@@ -48,6 +51,7 @@ def build(repository):
         ("unbatched", 0, sequence_batching(CONTROLS)),
     ):
         add(repository, name, rows, batching, *extra)
+    add_scripted(repository)
     through = step("oldest", {"X": "X"}, {"SEEN": "SEEN"})
     repository.add_ensemble("ensemble", f"max_batch_size: 1 {SUMMER_TENSORS}", through)
 
@@ -90,6 +94,24 @@ def test_controls_of_an_unbatched_model_have_no_batch_dimension(client):
 def test_a_string_id_reaches_the_model(server):
     view = Sequence(server, "single", "user/1").end()
     assert (view["id"], view["batch"][0]["CORRID"]) == ("user/1", [["user/1"]])
+
+
+def test_a_sequence_may_move_between_grpc_http_and_bls(server, client):
+    def call(request):
+        import triton_python_backend_utils as pb_utils
+
+        inputs = [pb_utils.Tensor("X", np.array([[10]], np.int32))]
+        response = pb_utils.InferenceRequest(
+            model_name="single", inputs=inputs, requested_output_names=[], correlation_id="roving"
+        ).exec()
+        return json.loads(response.output_tensors()[0].as_numpy().item())["sum"]
+
+    Sequence(server, "single", "roving").step(1)
+    assert evaluate(client, call) == 11
+    x = http.InferInput("X", [1, 1], "INT32").set_data_from_numpy(number(100)["X"])
+    with http.InferenceServerClient(server.http_address) as other:
+        result = other.infer("single", [x], sequence_id="roving", sequence_end=True)
+    assert json.loads(result.as_numpy("SEEN").item())["sum"] == 111
 
 
 def test_a_number_and_its_spelling_are_two_sequences(server):
