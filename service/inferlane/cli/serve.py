@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from inferlane.api.log_settings import LogSettings
-from inferlane.cli import serve_flags, triton_flags
+from inferlane.cli import serve_flags, sources, triton_flags
 from inferlane.cli.options import Command
 from inferlane.core.errors import StartupError
 
@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     epilog="Each option can also be set in the environment: --grpc-port is INFERLANE_GRPC_PORT. "
     "tritonserver's other tuning flags are accepted with a warning.",
 )
-@click.argument("path", required=False, type=click.Path(exists=True, path_type=Path))
+@click.argument("path", required=False, type=sources.Source())
 @serve_flags.declare
-def serve(path: Path | None, **options: Any) -> None:
+def serve(path: str | None, **options: Any) -> None:
     """Serve the model repository, or the one model's folder, at PATH.
+
+    PATH may also be an archive, or a URL such as s3://bucket/models.
 
     \b
     Example:
@@ -31,8 +33,8 @@ def serve(path: Path | None, **options: Any) -> None:
     """
     logs = _open_log(options)
     triton_flags.review(options)
-    paths = (*([path] if path else []), *options["model_repository"])
-    if not paths:
+    given = (*([path] if path else []), *options["model_repository"])
+    if not given:
         raise click.UsageError("give a model repository, as PATH or with --model-repository")
     if not options["allow_grpc"] and not options["allow_http"]:
         raise click.UsageError("--allow-grpc and --allow-http cannot both be false")
@@ -43,8 +45,10 @@ def serve(path: Path | None, **options: Any) -> None:
     from inferlane import app
     from inferlane.cli import banner
 
+    is_polled = options["model_control_mode"] == "poll"
     try:
-        app.run(_settings(paths, logs, options), banner.show)
+        with sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths:
+            app.run(_settings(paths, logs, options), banner.show)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
 

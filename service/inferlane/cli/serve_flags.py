@@ -8,6 +8,7 @@ import click
 
 from inferlane.cli import triton_flags
 from inferlane.cli.options import Decorator, option, switch
+from inferlane.cli.sources import Source
 
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0)
@@ -61,8 +62,13 @@ _MODELS = [
         "--model-store",
         "model_repository",
         multiple=True,
-        type=click.Path(exists=True, path_type=Path),
+        type=Source(),
         help="A repository to serve, like PATH. May be repeated.",
+    ),
+    option(
+        "--download-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Where URLs and archives are cached, in place of ~/.cache/inferlane/downloads.",
     ),
     option("--model-name", help="The name of a lone model, in place of its folder's."),
     option(
