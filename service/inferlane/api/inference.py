@@ -1,6 +1,6 @@
 """What a client may ask of an inference beyond its tensors: classes, and shared memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 from inferlane.api import classification
@@ -10,6 +10,8 @@ from inferlane.core.request import Call, Deliver, Request, Response, Servable, T
 
 # What protobuf can carry, and so the limit on every way in.
 MAX_REQUEST_BYTES = (1 << 31) - 1
+# An entry takes a few bytes to send, and microseconds of the event loop to read.
+_MAX_ENTRIES = 1 << 14
 
 
 class Extras:
@@ -56,6 +58,12 @@ class Written(NamedTuple):
         return memoryview(b"")
 
 
+def check_counts(**entries: Sized) -> None:
+    for kind, found in entries.items():
+        if len(found) > _MAX_ENTRIES:
+            raise invalid(f"a request has at most {_MAX_ENTRIES} {kind}, got {len(found)}")
+
+
 def require_one_answer(model: Servable, call: str, instead: str) -> None:
     if model.spec.decoupled:
         raise InferenceError(
@@ -75,10 +83,11 @@ def submit(
     spans = {name: regions.span(place) for name, place in extras.outputs.items()}
     for name in extras.classes.keys() & spec.outputs.keys():
         classification.check(name, spec.outputs[name].datatype)
+    sources = {name: regions.span(place) for name, place in extras.inputs.items()}
     total = sum(place.byte_size for place in extras.inputs.values())
     if total > MAX_REQUEST_BYTES:
         raise invalid(f"a request's inputs have at most {MAX_REQUEST_BYTES} bytes, got {total}")
-    contents = {name: regions.span(place).read() for name, place in extras.inputs.items()}
+    contents = {name: span.read() for name, span in sources.items()}
     for tensor in request.inputs:
         tensor.data = contents.get(tensor.name, tensor.data)
 

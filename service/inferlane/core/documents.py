@@ -9,7 +9,8 @@ from inferlane.core.errors import invalid
 # Identity tells the word Infinity from a number such as 1e999, which Python also reads as that.
 CONSTANTS = {"NaN": float("nan"), "Infinity": float("inf"), "-Infinity": -math.inf}
 
-_decode = json.JSONDecoder(parse_constant=CONSTANTS.__getitem__).decode
+# An empty one takes 3 bytes to send and 64 to hold.
+_MAX_CONTAINERS = 1 << 23
 _KINDS = {
     dict: "an object",
     list: "an array",
@@ -21,15 +22,38 @@ _KINDS = {
 }
 
 
+def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(members)
+    if len(found) < len(members):  # parsers disagree on which one counts
+        for key, value in members:
+            if value is not found[key] and value != found[key]:
+                raise ValueError(f"the key '{key[:200]}' appears twice, with different values")
+    return found
+
+
+_decode = json.JSONDecoder(parse_constant=CONSTANTS.__getitem__, object_pairs_hook=_object).decode
+
+
 def parse(data: bytes) -> Any:
     """Raises InferenceError. Files that were saved with a BOM or as UTF-16 are read too."""
     try:
+        if len(data) > _MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
+            raise ValueError(f"it has more than {_MAX_CONTAINERS} arrays and objects")
         return _decode(data.decode(json.detect_encoding(data)))
     except RecursionError:
         cause = "it is nested too deeply"
     except ValueError as error:
         cause = str(error).partition("; use sys.")[0] if data.strip() else "it is empty"
     raise invalid(f"failed to parse the request JSON buffer: {cause}")
+
+
+def overflowed(value: object) -> bool:
+    """Whether it was a number too large for a float."""
+    return (
+        type(value) is float
+        and math.isinf(value)
+        and all(value is not word for word in CONSTANTS.values())
+    )
 
 
 def kind_name(kind: type) -> str:

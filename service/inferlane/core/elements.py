@@ -9,7 +9,7 @@ import numpy as np
 
 from inferlane.core import strings
 from inferlane.core.datatypes import BF16, BYTES, STORAGE
-from inferlane.core.documents import CONSTANTS, shown
+from inferlane.core.documents import overflowed, shown
 from inferlane.core.spec import Shape
 
 _FORMATS = dict(zip(STORAGE, "?BHIQbhiqefd", strict=False))
@@ -55,7 +55,7 @@ def pack(datatype: str, elements: list[Any]) -> bytes:
         data = b""
     for element in elements:
         if not _fits(code, element):
-            value = "a number" if isinstance(element, float) and math.isinf(element) else None
+            value = "a number" if overflowed(element) else None
             raise ValueError(f"{value or shown(element)} is outside the range of {datatype}")
     return data or struct.pack(f"<{len(elements)}{code}", *elements)
 
@@ -82,4 +82,4 @@ def _fits(code: str, element: float) -> bool:
         struct.pack(f"<{code}", element)
     except (struct.error, OverflowError):
         return False
-    return not math.isinf(element) or any(element is word for word in CONSTANTS.values())
+    return not overflowed(element)

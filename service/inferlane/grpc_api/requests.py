@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from inferlane.api import parameters as request_parameters
-from inferlane.api.inference import Extras
+from inferlane.api.inference import Extras, check_counts
 from inferlane.core import strings
 from inferlane.core.datatypes import BYTES, STORAGE
 from inferlane.core.errors import InferenceError, invalid
@@ -59,6 +59,7 @@ def undecodable(kind: str, error: DecodeError) -> InferenceError:
 
 def chosen(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The value of each parameter, whichever of its fields holds it."""
+    check_counts(parameters=parameters)
     return {
         key: next((value for _, value in parameters[key].ListFields()), None)
         for key in sorted(parameters)
@@ -115,6 +116,7 @@ def _remembered_header(data: bytes) -> Header:
 
 def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
     model = message.model_name
+    check_counts(inputs=message.inputs, outputs=message.outputs)
     inputs, extras = [], Extras()
     for tensor in message.inputs:
         is_shared = extras.read_input(tensor.name, chosen(tensor.parameters))

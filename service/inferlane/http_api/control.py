@@ -7,6 +7,7 @@ from typing import Any
 from inferlane.api.service import Service
 from inferlane.core.errors import invalid
 from inferlane.http_api import fields
+from inferlane.repository.config_json import to_json
 from inferlane.repository.overrides import FILE_PREFIX
 
 Body = dict[str, Any]
@@ -21,7 +22,7 @@ async def model_metadata(service: Service, body: Body, name: str, version: str) 
 
 
 async def model_config(service: Service, body: Body, name: str, version: str) -> object:
-    return json.loads(service.repository.find(name, version).spec.config_json)
+    return json.loads(to_json(service.repository.served(name, version).config))
 
 
 async def statistics(service: Service, body: Body, name: str = "", version: str = "") -> object:

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from inferlane.api import parameters
+from inferlane.api.inference import check_counts
 from inferlane.core import elements
 from inferlane.core.documents import shown
 from inferlane.core.errors import InferenceError, invalid
@@ -14,6 +14,7 @@ from inferlane.core.spec import ModelSpec, Shape, TensorSpec, fits, show
 from inferlane.http_api import fields
 from inferlane.http_api.bodies import compressed
 from inferlane.http_api.gateway import Gateway
+from inferlane.http_api.requests import apply_parameter
 from inferlane.http_api.responses import heading, json_elements
 from inferlane.http_api.status import JSON, dumps, error_document, status_of
 from inferlane.http_api.streaming import relay
@@ -85,12 +86,13 @@ def _read(document: dict[str, Any], spec: ModelSpec) -> Request:
     if not isinstance(nested, dict | None):
         raise invalid(f"Expected JSON object for keyword: 'parameters', got {shown(nested)}")
     for prefix, members in (("", document), ("Converting keyword: 'parameters': ", nested or {})):
+        check_counts(parameters=members)
         try:
             for key, value in members.items():
                 if key in spec.inputs:
                     request.inputs.append(_tensor(spec, spec.inputs[key], value))
                 else:
-                    parameters.apply(request, key, value)
+                    apply_parameter(request, key, value)
         except InferenceError as error:
             raise error.prefixed(prefix) from None
     return request

@@ -4,10 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 from inferlane.api import parameters as request_parameters
-from inferlane.api.inference import Extras
+from inferlane.api.inference import Extras, check_counts
 from inferlane.core import elements, strings
 from inferlane.core.datatypes import BF16, BYTES, STORAGE
-from inferlane.core.documents import shown
+from inferlane.core.documents import overflowed, shown
 from inferlane.core.errors import invalid
 from inferlane.core.request import Request, Tensor
 from inferlane.core.spec import ModelSpec, Shape, show
@@ -29,8 +29,12 @@ def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
     """Raises InferenceError, like `read_raw`."""
     document = fields.document(body[:json_size])
     request = Request([], id=fields.optional(document, "id", str, "the request"))
+    inputs = fields.required(document, "inputs", list, "the request")
+    outputs = fields.optional(document, "outputs", list, "the request")
+    parameters = fields.optional(document, "parameters", dict, "the request")
+    check_counts(inputs=inputs, outputs=outputs, parameters=parameters)
     extras, position = Extras(), json_size
-    for entry in fields.required(document, "inputs", list, "the request"):
+    for entry in inputs:
         tensor, size = _input(fields.checked(entry, dict, "each of 'inputs'"), extras, model)
         if size > len(body) - position:
             raise invalid(
@@ -47,7 +51,7 @@ def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
             f"for the last {len(body) - position} bytes"
         )
     names, binary = [], {}
-    for entry in fields.optional(document, "outputs", list, "the request"):
+    for entry in outputs:
         fields.checked(entry, dict, "each of 'outputs'")
         names.append(name := fields.required(entry, "name", str, "an output"))
         if given := fields.optional(entry, "parameters", dict, f"output '{name}'"):
@@ -55,10 +59,9 @@ def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
             if "binary_data" in given:
                 binary[name] = fields.required(given, "binary_data", bool, f"output '{name}'")
     request.outputs = tuple(names)
-    parameters = fields.optional(document, "parameters", dict, "the request")
     for key, value in parameters.items():
         if key != _ALL_BINARY:
-            request_parameters.apply(request, key, value)
+            apply_parameter(request, key, value)
     all_binary = fields.optional(parameters, _ALL_BINARY, bool, "the parameters")
     return request, Wishes(binary, all_binary, extras or None)
 
@@ -87,6 +90,12 @@ def read_raw(body: bytes, spec: ModelSpec) -> tuple[Request, Wishes]:
         dims = tuple(free if size == -1 else size for size in dims)
     shape = (1, *dims) if spec.max_batch_size else dims
     return Request([Tensor(name, datatype, shape, body)]), Wishes({}, True, None)
+
+
+def apply_parameter(request: Request, key: str, value: object) -> None:
+    if overflowed(value):
+        raise invalid(f"parameter '{key}' is outside the range of a 64-bit float")
+    request_parameters.apply(request, key, value)
 
 
 def _input(entry: dict[str, Any], extras: Extras, model: str) -> tuple[Tensor, int]:
