@@ -1,4 +1,4 @@
-"""A v2 server that wants TLS and a token, and whose one model returns its inputs."""
+"""A v2 server that wants TLS and a token, and whose models return what they are sent."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,14 @@ JSON_SIZE = "Inference-Header-Content-Length"
 
 def _metadata(name):
     """A model's name is its platform."""
-    half = [{"name": "half", "datatype": "BF16", "shape": [-1]}]
-    whole = [{"name": "request", "datatype": "BYTES", "shape": [1]}]
-    tensors = half if name == "python" else whole
-    return {"name": name, "platform": name, "inputs": tensors, "outputs": tensors}
+    given = {"name": "request", "datatype": "BYTES", "shape": [1]}
+    if name == "python":
+        given = {"name": "half", "datatype": "BF16", "shape": [-1]}
+    return {"name": name, "platform": name, "inputs": [given], "outputs": [_mirrored(given)]}
+
+
+def _mirrored(tensor):
+    return {**tensor, "name": tensor["name"].replace("request", "response")}
 
 
 class _Servicer(stubs.GRPCInferenceServiceServicer):
@@ -36,9 +40,10 @@ class _Servicer(stubs.GRPCInferenceServiceServicer):
 
     def ModelInfer(self, request, context):
         self._authorize(context)
-        response = pb.ModelInferResponse(id=request.id)
+        response = pb.ModelInferResponse(id=request.id, parameters=request.parameters)
         for tensor in request.inputs:
-            response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+            fields = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            response.outputs.add(**_mirrored(fields))
         if "typed" in request.parameters:
             response.outputs[0].contents.int64_contents.extend([7, 8])
         else:
@@ -65,7 +70,8 @@ async def _handle(request):
     if "typed" in document["parameters"]:
         output = {**document["inputs"][0], "parameters": {}, "data": [7, 8]}
         return web.json_response({"outputs": [output]})
-    head = json.dumps({"outputs": document["inputs"]}).encode()
+    outputs = list(map(_mirrored, document["inputs"]))
+    head = json.dumps({"outputs": outputs, "parameters": document["parameters"]}).encode()
     return web.Response(body=head + body[size:], headers={JSON_SIZE: str(len(head))})
 
 

@@ -89,6 +89,8 @@ def test_a_hosted_model_takes_and_gives_any_name(connect, tls, platform):
     assert_array_equal(outputs["count"], np.array(3), strict=True)
     assert_array_equal(outputs["scores"], np.float16([1, 2]), strict=True)
     assert model({"a": [1, None]}) == {"a": [1, None]}
+    assert model(settings={"a": 1}, text="12") == ({"a": 1}, "12")
+    assert model.infer({"ids": [1]}).parameters["inferlane.list.ids"] is True
 
 
 def test_bf16_is_rounded_as_torch_rounds_it(connect, tls):

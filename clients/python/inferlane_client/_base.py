@@ -65,7 +65,11 @@ class ModelBase:
                 raise InvalidRequest(f"model {model.name!r} has no output {name!r}; it has {names}")
         values = _inputs.bind(model, args, kwargs)
         tensors = _inputs.encode(model, values)
-        request = Request(model, self._endpoint.version, tensors, self._options)
+        options = self._options
+        if is_open_ended(model):
+            parameters = {**_inputs.hints(values), **options.parameters}
+            options = dataclasses.replace(options, parameters=parameters)
+        request = Request(model, self._endpoint.version, tensors, options)
         return request, Reader(request, Kind.of(values.values()))
 
 

@@ -1,7 +1,7 @@
 """The gRPC messages, statuses and channel settings."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -13,10 +13,12 @@ from inferlane_client._endpoint import Endpoint, Tls, read_pem
 from inferlane_client._messages import (
     ModelMetadata,
     Options,
+    Parameter,
     Reply,
     Request,
     Tensor,
     TensorMetadata,
+    tensor_parameter,
 )
 from inferlane_protocol import inference_pb2 as pb
 
@@ -122,12 +124,11 @@ def write(request: Request, *, wants_final: bool = False) -> pb.ModelInferReques
 def read(message: pb.ModelInferResponse) -> Reply:
     raw = iter(message.raw_output_contents)
     outputs = [_tensor(output, next(raw, None)) for output in message.outputs]
-    parameters = {
-        key: getattr(parameter, kind)
-        for key, parameter in message.parameters.items()
-        if (kind := parameter.WhichOneof("parameter_choice"))
-    }
-    return Reply(outputs, parameters, message.id, parameters.pop(_FINAL, True))
+    parameters = _parameters(message.parameters)
+    for output in message.outputs:
+        for key, value in _parameters(output.parameters).items():
+            parameters[tensor_parameter(key, output.name)] = value
+    return Reply(outputs, parameters, message.id, bool(parameters.pop(_FINAL, True)))
 
 
 def read_streamed(message: pb.ModelStreamInferResponse) -> Reply:
@@ -137,6 +138,14 @@ def read_streamed(message: pb.ModelStreamInferResponse) -> Reply:
     # A refusal names no model, and has no code that would tell a bad input from a full queue.
     kind = _errors.ModelError if message.infer_response.model_name else _errors.RemoteError
     return reply._replace(error=kind(message.error_message))
+
+
+def _parameters(given: Mapping[str, pb.InferParameter]) -> dict[str, Parameter]:
+    return {
+        key: getattr(parameter, kind)
+        for key, parameter in given.items()
+        if (kind := parameter.WhichOneof("parameter_choice"))
+    }
 
 
 def _tensor(output: pb.ModelInferResponse.InferOutputTensor, raw: bytes | None) -> Tensor:

@@ -58,7 +58,7 @@ class EventReader:
                     outputs.append(_shaped(self._declared[key], value))
             elif key in ("model_name", "model_version"):
                 continue
-            elif is_open_ended(self._model):
+            elif is_open_ended(self._model) and not key.startswith("inferlane."):
                 outputs.append(from_json(key, datatype_of(np.array(value)) or BYTES, value))
             else:
                 parameters[key] = value

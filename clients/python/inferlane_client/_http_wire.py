@@ -7,7 +7,14 @@ import numpy as np
 
 from inferlane_client import _errors
 from inferlane_client._arrays import BF16, DTYPES, to_tensor
-from inferlane_client._messages import ModelMetadata, Reply, Request, Tensor, TensorMetadata
+from inferlane_client._messages import (
+    ModelMetadata,
+    Reply,
+    Request,
+    Tensor,
+    TensorMetadata,
+    tensor_parameter,
+)
 
 JSON_SIZE_HEADER = "Inference-Header-Content-Length"
 
@@ -67,17 +74,19 @@ def write(request: Request) -> tuple[bytes, dict[str, str]]:
 def read(body: bytes, json_size: str | None) -> Reply:
     position = int(json_size or len(body))
     document = json.loads(body[:position])
-    outputs = []
+    outputs, parameters = [], document.get("parameters") or {}
     for entry in document.get("outputs") or ():
         name, datatype = entry["name"], entry["datatype"]
-        size = (entry.get("parameters") or {}).get("binary_data_size")
+        own = entry.get("parameters") or {}
+        size = own.pop("binary_data_size", None)
+        parameters |= {tensor_parameter(key, name): value for key, value in own.items()}
         if size is None:
             data = from_json(name, datatype, entry["data"]).data
         else:
             data = memoryview(body)[position : position + size]
             position += size
         outputs.append(Tensor(name, datatype, tuple(entry["shape"]), data))
-    return Reply(outputs, document.get("parameters") or {})
+    return Reply(outputs, parameters)
 
 
 def from_json(name: str, datatype: str, values: Any) -> Tensor:

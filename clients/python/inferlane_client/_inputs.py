@@ -9,7 +9,16 @@ import numpy as np
 
 from inferlane_client._arrays import BF16, BYTES, DTYPES, Array, datatype_of, to_tensor
 from inferlane_client._errors import InvalidRequest
-from inferlane_client._messages import ModelMetadata, Shape, Tensor, TensorMetadata, is_open_ended
+from inferlane_client._messages import (
+    JSON_TYPE,
+    ModelMetadata,
+    Parameter,
+    Shape,
+    Tensor,
+    TensorMetadata,
+    is_open_ended,
+    tensor_parameter,
+)
 
 
 def is_torch(value: object) -> bool:
@@ -41,6 +50,17 @@ def encode(model: ModelMetadata, values: Mapping[str, Any]) -> list[Tensor]:
         except (ValueError, TypeError, OverflowError) as error:
             raise InvalidRequest(f"input {name!r} of model {model.name!r}: {error}") from None
     return tensors
+
+
+def hints(values: Mapping[str, Any]) -> dict[str, Parameter]:
+    """Without them, a hosted model would take a list of one for a scalar, and JSON for text."""
+    parameters: dict[str, Parameter] = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            parameters[tensor_parameter("content_type", name)] = JSON_TYPE
+        elif isinstance(value, list | tuple) and len(value) == 1:
+            parameters[tensor_parameter("list", name)] = True
+    return parameters
 
 
 def _encode(name: str, value: Any, declared: TensorMetadata | None, is_lenient: bool) -> Tensor:

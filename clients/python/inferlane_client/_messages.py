@@ -29,6 +29,14 @@ def is_open_ended(model: ModelMetadata) -> bool:
     return model.platform in ("litserve", "kserve")
 
 
+JSON_TYPE = "application/json"
+
+
+def tensor_parameter(key: str, tensor: str) -> str:
+    """What a hosted model's tensor has beyond its data goes among its message's parameters."""
+    return f"inferlane.{key}.{tensor}"
+
+
 class Tensor(NamedTuple):
     name: str
     datatype: str

@@ -10,7 +10,15 @@ import numpy as np
 
 from inferlane_client._arrays import BF16, BYTES, Array, to_array
 from inferlane_client._inputs import is_torch
-from inferlane_client._messages import Parameter, Reply, Request, Shape, Tensor, is_open_ended
+from inferlane_client._messages import (
+    JSON_TYPE,
+    Parameter,
+    Reply,
+    Request,
+    Tensor,
+    is_open_ended,
+    tensor_parameter,
+)
 
 
 class Outputs(tuple[Any, ...]):
@@ -66,9 +74,10 @@ class Reader:
         if not self._names and not is_open_ended(request.model):
             self._names = tuple(self._shapes)
         self._kind = kind
+        self._is_hosted = is_open_ended(request.model)
 
     def outputs(self, reply: Reply) -> Outputs:
-        values = {tensor.name: self._value(tensor) for tensor in reply.outputs}
+        values = {tensor.name: self._value(tensor, reply) for tensor in reply.outputs}
         names = (self._names or tuple(values)) if values else ()
         outputs = Outputs(values.get(name) for name in names)
         outputs.names, outputs.parameters = names, reply.parameters
@@ -80,22 +89,28 @@ class Reader:
         outputs = self.outputs(reply)
         return outputs if len(outputs) > 1 else next(iter(outputs), None)
 
-    def _value(self, tensor: Tensor) -> Any:
+    def _value(self, tensor: Tensor, reply: Reply) -> Any:
         array = to_array(tensor)
         if tensor.datatype == BYTES:
-            return self._strings(array, self._shapes.get(tensor.name, tensor.shape))
+            mark = reply.parameters.get(tensor_parameter("content_type", tensor.name))
+            if mark == JSON_TYPE and array.size == 1:
+                return _converted(array.item(), dict)
+            return self._strings(tensor.name, array)
         if self._kind.device is None:
             return array
         torch = sys.modules["torch"]
         dtype = torch.bfloat16 if tensor.datatype == BF16 else None
         return torch.from_numpy(array).to(device=self._kind.device, dtype=dtype)
 
-    def _strings(self, array: Array, declared: Shape) -> Any:
-        if self._kind.strings is None:
+    def _strings(self, name: str, array: Array) -> Any:
+        kind, declared = self._kind.strings, self._shapes.get(name, array.shape)
+        if kind is None:
             return array
+        if kind is dict and self._is_hosted and name != "response":  # its JSON would be marked
+            kind = str
         converted = np.empty(array.size, object)
         for index, element in enumerate(array.flat):
-            converted[index] = _converted(element, self._kind.strings)
+            converted[index] = _converted(element, kind)
         # The declared shape decides, so that a list which happens to hold one string stays a list.
         shape = array.shape[:-1] if declared[-1:] == (1,) == array.shape[-1:] else array.shape
         is_one = all(size == 1 for size in (declared[1:] or declared))
