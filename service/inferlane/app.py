@@ -55,6 +55,7 @@ class Settings:
     auto_complete: bool = True
     cpu_fallback: bool = False
     config_name: str = ""
+    hosted_parameters: tuple[tuple[str, str], ...] = ()
     cache_bytes: int = DEFAULT_CACHE_BYTES
     allow_client_shm: bool = False
     cpu_metrics: bool = True
@@ -80,6 +81,7 @@ class Server:
             settings.config_name,
             settings.cache_bytes,
             settings.stream_stall_timeout,
+            settings.hosted_parameters,
         )
         self.repository = Repository(settings.control, settings.launcher, options)
         settings.logs.watch(self.repository.pool.facilities.verbose.set)

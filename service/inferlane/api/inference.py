@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from inferlane.api import classification
 from inferlane.api.shared_memory import Place, Regions, Span
+from inferlane.core import hosting
 from inferlane.core.errors import Code, InferenceError, invalid
-from inferlane.core.request import Call, Deliver, Request, Response, Servable, Tensor
+from inferlane.core.request import Call, Deliver, Parameter, Request, Response, Servable, Tensor
 
 # What protobuf can carry, and so the limit on every way in.
 MAX_REQUEST_BYTES = (1 << 31) - 1
@@ -21,12 +22,16 @@ class Extras:
         self.inputs: dict[str, Place] = {}
         self.outputs: dict[str, Place] = {}
         self.classes: dict[str, int] = {}
+        self.hints: dict[str, Parameter] = {}  # for a hosted model
 
     def __bool__(self) -> bool:
-        return bool(self.inputs or self.outputs or self.classes)
+        return bool(self.inputs or self.outputs or self.classes or self.hints)
 
     def read_input(self, name: str, parameters: Mapping[str, Any]) -> bool:
         """Whether the input's data is in shared memory. Raises InferenceError, like the next."""
+        for key in hosting.TENSOR_PARAMETERS:
+            if isinstance(value := parameters.get(key), bool | str):
+                self.hints[hosting.tensor_parameter(key, name)] = value
         if place := Place.of(name, parameters):
             self.inputs[name] = place
         return place is not None
@@ -80,6 +85,8 @@ def submit(
     if extras is None:
         return model.submit(request, deliver)
     spec = model.spec
+    if spec.plan:
+        request.parameters = {**request.parameters, **extras.hints}
     spans = {name: regions.span(place) for name, place in extras.outputs.items()}
     for name in extras.classes.keys() & spec.outputs.keys():
         classification.check(name, spec.outputs[name].datatype)
@@ -93,7 +100,7 @@ def submit(
 
     def finish(tensor: Tensor) -> Tensor:
         if count := extras.classes.get(tensor.name):
-            labels = spec.outputs[tensor.name].labels
+            labels = spec.output(tensor.name).labels
             return classification.classify(tensor, count, labels, batched=bool(spec.max_batch_size))
         return _written(tensor, spans[tensor.name]) if tensor.name in spans else tensor
 

@@ -53,7 +53,7 @@ class Service:
 
     def model_metadata(self, name: str, version: str) -> dict[str, Any]:
         spec = self.repository.find(name, version).spec
-        served = [model.servable.spec.version for model in self.repository.all_served(name)]
+        served = [model.servable.spec.version for model in self.repository.all_served(spec.name)]
         return {
             "name": spec.name,
             "versions": [spec.version] if version else served,
@@ -69,7 +69,8 @@ class Service:
         except InferenceError as error:
             raise invalid(f"requested model '{name}' is not available: {error}") from None
         if not (name and version):
-            models = [served.servable for served in self.repository.all_served(name or None)]
+            found = self.repository.all_served(models[0].spec.name if name else None)
+            models = [served.servable for served in found]
         return {"model_stats": [statistics.describe(model) for model in models]}
 
     async def index(self, repository_name: str, ready: bool) -> list[dict[str, str]]:

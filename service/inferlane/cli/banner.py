@@ -57,6 +57,10 @@ def _summary(spec: ModelSpec) -> str:
     parts += [f"{count} on {place}" for place, count in places.items()]
     if spec.batching and spec.max_batch_size > 1:
         parts.append(f"batches of up to {spec.max_batch_size}")
+    if spec.plan and spec.plan.max_batch > 1:
+        parts.append(f"batches of up to {spec.plan.max_batch}")
+    if spec.plan and spec.plan.routes:
+        parts.append(" ".join(spec.plan.routes[0]))
     if spec.sequences:
         parts.append("sequences")
     if spec.decoupled:

@@ -9,6 +9,7 @@ from click.core import ParameterSource
 from inferlane.api.log_settings import LogSettings
 from inferlane.cli import serve_flags, sources, triton_flags
 from inferlane.cli.options import Command
+from inferlane.core import hosting
 from inferlane.core.errors import StartupError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 @click.argument("path", required=False, type=sources.Source())
 @serve_flags.declare
 def serve(path: str | None, **options: Any) -> None:
-    """Serve the model repository, or the one model's folder, at PATH.
+    """Serve PATH: a model repository, one model's folder, or a LitServe or KServe script.
 
     PATH may also be an archive, or a URL such as s3://bucket/models.
 
@@ -100,6 +101,10 @@ def _settings(paths: tuple[Path, ...], logs: LogSettings, options: dict[str, Any
         ),
         cpu_fallback=options["cpu_fallback"],
         config_name=options["model_config_name"],
+        hosted_parameters=(
+            (hosting.CLASS_NAME, options["model_class_name"]),
+            (hosting.SCRIPT_ARGUMENTS, options["script_args"]),
+        ),
         cache_bytes=next(size for size in sizes if size is not None),
         allow_client_shm=options["allow_client_shm"],
         cpu_metrics=options["allow_cpu_metrics"],

@@ -70,7 +70,9 @@ _MODELS = [
         type=click.Path(file_okay=False, path_type=Path),
         help="Where URLs and archives are cached, in place of ~/.cache/inferlane/downloads.",
     ),
-    option("--model-name", help="The name of a lone model, in place of its folder's."),
+    option("--model-name", help="The name of a lone model, in place of its folder's or file's."),
+    option("--model-class-name", default="", help="The class to serve, if a file has several."),
+    option("--script-args", default="", help="The command line of a LitServe or KServe script."),
     option(
         "--model-control-mode",
         type=click.Choice(["none", "explicit", "poll"], case_sensitive=False),

@@ -16,6 +16,11 @@ class Code(IntEnum):
     UNSUPPORTED = 5
     ALREADY_EXISTS = 6
     CANCELLED = 7
+    # Triton has none of these.
+    UNAUTHENTICATED = 8
+    PERMISSION_DENIED = 9
+    RESOURCE_EXHAUSTED = 10
+    DEADLINE_EXCEEDED = 11
 
 
 class InferenceError(Exception):

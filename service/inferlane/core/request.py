@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
 from inferlane.core.errors import InferenceError
+from inferlane.core.hosting import Headers
 from inferlane.core.spec import ModelSpec, Shape
 from inferlane.core.statistics import Backlog, Phases, Statistics
 
@@ -63,6 +64,7 @@ class Request:
     keep: tuple[str, ...] = ()
     # Where the ensemble that it is a step of sums up its steps' times.
     spent: Phases | None = None
+    headers: Headers = ()  # only for a model that reads them
 
 
 @dataclass(slots=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from inferlane.core.hosting import HOSTED, Plan
+
 Shape: TypeAlias = tuple[int, ...]
 InstanceKind: TypeAlias = Literal["CPU", "GPU", "MODEL"]
 
@@ -122,13 +124,25 @@ class ModelSpec:
     merge_requests: bool = False
     isolate_failures: bool = False
     config_json: str = "{}"  # as Triton hands it to a model
+    plan: Plan | None = None  # of a hosted model
+    # Then `inputs` or `outputs` are only what it publishes.
+    takes_any_input: bool = False
+    gives_any_output: bool = False
+    reads_headers: bool = False
+
+    def input(self, name: str) -> TensorSpec:
+        """With no datatype if anything will do, like `output`."""
+        return TensorSpec(name, "", ()) if self.takes_any_input else self.inputs[name]
+
+    def output(self, name: str) -> TensorSpec:
+        return TensorSpec(name, "", ()) if self.gives_any_output else self.outputs[name]
 
     def full_shape(self, tensor: TensorSpec) -> Shape:
         return (-1, *tensor.dims) if self.max_batch_size else tensor.dims
 
     def has_streams(self, instance: InstanceSpec) -> bool:
         """Whether the instance runs on streams of ours. Python models keep the default one."""
-        return instance.kind == "GPU" and self.backend != PYTHON
+        return instance.kind == "GPU" and self.backend not in (PYTHON, *HOSTED)
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:

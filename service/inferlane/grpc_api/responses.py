@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from inferlane.core.errors import InferenceError, printable
+from inferlane.core.hosting import split_content_types
 from inferlane.core.request import Parameter, Response
 from inferlane.core.spec import ModelSpec, Shape
 from inferlane_protocol.inference_pb2 import ModelInferResponse, ModelStreamInferResponse
@@ -56,11 +57,15 @@ def _parts(spec: ModelSpec, request_id: str, response: Response, final: bool | N
     outputs = response.outputs or ()
     signature = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
     parts: _Parts = []
-    if response.parameters:
-        parts.append(_parameters(response.parameters))
+    parameters, types = response.parameters, None
+    if parameters and spec.plan:
+        parameters, by_name = split_content_types(parameters)
+        types = tuple(by_name.items())
+    if parameters:
+        parts.append(_parameters(parameters))
     # Triton names no version in an error or a bare FINAL.
     version = "" if response.outputs is None else spec.version
-    parts.append(_head(spec.name, version, signature, final))
+    parts.append(_head(spec.name, version, signature, final, types))
     if request_id:
         encoded = request_id.encode()
         parts += (_ID, _varint(len(encoded)), encoded)
@@ -72,11 +77,17 @@ def _parts(spec: ModelSpec, request_id: str, response: Response, final: bool | N
 
 @functools.lru_cache(maxsize=4096)
 def _head(
-    model: str, version: str, outputs: tuple[tuple[str, str, Shape], ...], final: bool | None
+    model: str,
+    version: str,
+    outputs: tuple[tuple[str, str, Shape], ...],
+    final: bool | None,
+    content_types: tuple[tuple[str, Parameter], ...] | None,
 ) -> bytes:
     message = ModelInferResponse(model_name=model, model_version=version)
     for name, datatype, shape in outputs:
-        message.outputs.add(name=name, datatype=datatype, shape=shape)
+        output = message.outputs.add(name=name, datatype=datatype, shape=shape)
+        if content_types and (content_type := dict(content_types).get(name)):
+            output.parameters["content_type"].string_param = str(content_type)
     if final is not None:
         message.parameters[_FINAL].bool_param = final
     return message.SerializeToString()

@@ -115,6 +115,8 @@ class InferenceStream:
             header, request = requests.read(message, self._forwarded)
             model = self._gateway.catalog.find(header.model, header.version)
             exchange.spec = model.spec
+            if model.spec.reads_headers:
+                request.headers = self._gateway.headers(self._context)
             deliver = functools.partial(self._on_response, exchange)
             regions = self._gateway.regions
             exchange.call = inference.submit(model, request, header.extras, regions, deliver)

@@ -23,6 +23,8 @@ class UnaryInference:
             header, request = requests.read(requests.parse(data), gateway.forwarded(context))
             model = gateway.catalog.find(header.model, header.version)
             inference.require_one_answer(model, "ModelInfer RPC", "ModelStreamInfer")
+            if model.spec.reads_headers:
+                request.headers = gateway.headers(context)
             deliver = functools.partial(_resolve, answer)
             call = inference.submit(model, request, header.extras, gateway.regions, deliver)
         except InferenceError as error:

@@ -10,6 +10,7 @@ from inferlane.api import inference, parameters
 from inferlane.api.answers import Answers
 from inferlane.api.inference import Extras
 from inferlane.api.service import Service
+from inferlane.core.hosting import PEER, Headers
 from inferlane.core.request import Request, Servable
 from inferlane.http_api.bodies import Bodies
 
@@ -31,5 +32,12 @@ class Gateway(NamedTuple):
                 (k.decode("latin-1"), v.decode(errors="replace")) for k, v in http.raw_headers
             )
             request.parameters |= parameters.forwarded(self.forward_pattern, headers)
+        if model.spec.reads_headers and not request.headers:
+            request.headers = headers_of(http)
         submit = functools.partial(inference.submit, model, request, extras, self.service.regions)
         return Answers(submit, self.bodies.stall_seconds)
+
+
+def headers_of(http: web.BaseRequest) -> Headers:
+    given = ((k.decode("latin-1").lower(), v.decode("latin-1")) for k, v in http.raw_headers)
+    return ((PEER, http.remote or ""), *(header for header in given if header[0][:1] != ":"))

@@ -6,9 +6,11 @@ from typing import Any
 from aiohttp import web
 
 from inferlane.api.inference import check_counts
-from inferlane.core import elements
+from inferlane.core import elements, strings
+from inferlane.core.datatypes import BYTES
 from inferlane.core.documents import shown
 from inferlane.core.errors import InferenceError, invalid
+from inferlane.core.hosting import tensor_parameter
 from inferlane.core.request import Request, Response, Tensor
 from inferlane.core.spec import ModelSpec, Shape, TensorSpec, fits, show
 from inferlane.http_api import fields
@@ -85,11 +87,16 @@ def _read(document: dict[str, Any], spec: ModelSpec) -> Request:
         nested = document.pop("parameters", None)
     if not isinstance(nested, dict | None):
         raise invalid(f"Expected JSON object for keyword: 'parameters', got {shown(nested)}")
+    if spec.takes_any_input:
+        hints = (tensor_parameter("content_type", key) for key in document)
+        request.parameters = dict.fromkeys(hints, JSON["Content-Type"])
     for prefix, members in (("", document), ("Converting keyword: 'parameters': ", nested or {})):
         check_counts(parameters=members)
         try:
             for key, value in members.items():
-                if key in spec.inputs:
+                if spec.takes_any_input and not prefix:
+                    request.inputs.append(_untyped(key, value))
+                elif key in spec.inputs:
                     request.inputs.append(_tensor(spec, spec.inputs[key], value))
                 else:
                     apply_parameter(request, key, value)
@@ -112,6 +119,11 @@ def _tensor(spec: ModelSpec, declared: TensorSpec, value: Any) -> Tensor:
         f"The schema can not convert input '{name}' to tensor with proper shape: "
         f"{len(flat)} elements do not fill {show(pattern)}"
     )
+
+
+def _untyped(name: str, value: Any) -> Tensor:
+    """For a hosted model, which reads it back as the JSON that it is."""
+    return Tensor(name, BYTES, (1,), strings.pack([dumps(value)]))
 
 
 def _spread(count: int, pattern: Shape) -> Shape | None:

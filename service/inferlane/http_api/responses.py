@@ -6,6 +6,7 @@ from typing import Any
 from inferlane.api.inference import Written
 from inferlane.core import elements
 from inferlane.core.errors import invalid
+from inferlane.core.hosting import split_content_types
 from inferlane.core.request import Response, Tensor
 from inferlane.core.spec import ModelSpec
 from inferlane.http_api.requests import BINARY_ONLY, Wishes
@@ -19,8 +20,11 @@ def encode(
 ) -> tuple[bytes, Mapping[str, str]]:
     """The body and its headers. Raises InferenceError if JSON cannot carry an output."""
     document = heading(spec, request_id)
+    content_types: Mapping[str, object] = {}
     if response.parameters:
-        document["parameters"] = dict(response.parameters)
+        own, content_types = split_content_types(response.parameters)
+        if own:
+            document["parameters"] = own
     outputs = document["outputs"] = []
     binary: list[bytes | memoryview] = []
     for tensor in response.outputs or ():
@@ -30,11 +34,13 @@ def encode(
             "shape": tensor.shape,
         }
         outputs.append(entry)
+        if tensor.name in content_types:
+            entry["parameters"] = {"content_type": content_types[tensor.name]}
         if isinstance(tensor.data, Written):
             continue
         if wishes.binary.get(tensor.name, wishes.all_binary):
             binary.append(tensor.content())
-            entry["parameters"] = {"binary_data_size": tensor.nbytes}
+            entry.setdefault("parameters", {})["binary_data_size"] = tensor.nbytes
         elif tensor.datatype in BINARY_ONLY:
             raise invalid(
                 f"sending {tensor.datatype} data via JSON is not supported. Please use the binary "

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from inferlane.http_api import control, fields
+from inferlane.http_api import control, fields, hosted
 from inferlane.http_api.gateway import Gateway
 from inferlane.http_api.generate import generate, generate_stream
 from inferlane.http_api.infer import infer
@@ -25,6 +25,9 @@ class Route(NamedTuple):
     pattern: str
     handler: Handler
     is_probe: bool = False  # answered while the server stops
+
+
+Match: TypeAlias = tuple[Route, tuple[str, ...]]
 
 
 async def _live(gateway: Gateway, http: web.BaseRequest) -> web.Response:
@@ -79,11 +82,19 @@ _ROUTES = [
     Route(POST, f"{_CUDA}(?:{_REGION})?/unregister", _json(control.unregister_cuda_region)),
 ]
 
+# KServe's. A script may claim the same paths, and comes first.
+_V1_ROUTES = [
+    Route(POST, "/v1/models/([^/]+)(?::|%3A)(predict|explain)", hosted.v1_call),
+    Route(GET, "/v1/models/([^/]+)", hosted.v1_status),
+    Route(GET, "/v1/models", hosted.v1_list),
+    Route(GET, "", hosted.root, is_probe=True),
+]
+
 
 @functools.lru_cache(maxsize=1024)
-def match(raw_path: str) -> tuple[Route, tuple[str, ...]] | None:
+def match(raw_path: str, *, v1: bool = False) -> Match | None:
     """Parts are decoded only once they are split, since a name may hold an escaped slash."""
-    for route in _ROUTES:
+    for route in _V1_ROUTES if v1 else _ROUTES:
         if found := re.fullmatch(route.pattern, raw_path.removesuffix("/")):
             return route, tuple(unquote(part) for part in found.groups(""))
     return None

@@ -13,6 +13,7 @@ from inferlane.core.errors import Code, InferenceError, describe
 from inferlane.http_api import routes
 from inferlane.http_api.bodies import Bodies
 from inferlane.http_api.gateway import Gateway
+from inferlane.http_api.script_routes import ScriptRoutes
 from inferlane.http_api.status import HttpError, refusal
 
 _log = logging.getLogger("inferlane")
@@ -30,6 +31,7 @@ class HttpServer:
         self, service: Service, forward_pattern: re.Pattern[str] | None, bodies: Bodies
     ) -> None:
         self._gateway = Gateway(service, bodies, forward_pattern)
+        self._scripts = ScriptRoutes(service.repository)
         # aiohttp runs each request in a task of its own.
         self._working: set[asyncio.Task[object]] = set()
         self._draining = False
@@ -78,9 +80,15 @@ class HttpServer:
         finally:
             self._working.discard(task)
 
-    def _route(self, http: web.BaseRequest) -> tuple[routes.Route, tuple[str, ...]]:
-        found = routes.match(http.rel_url.raw_path)
+    def _route(self, http: web.BaseRequest) -> routes.Match:
+        path = http.rel_url.raw_path
+        found = (
+            routes.match(path)
+            or self._scripts.match(http.method, path)
+            or routes.match(path, v1=True)
+        )
         if found is None:
+            self._scripts.refuse_while_loading()
             raise HttpError(404, f"Not Found: no route has the path {http.path[:200]}{_TRY}")
         if http.method not in (methods := found[0].methods):
             problem = f"Method Not Allowed: {http.path[:200]} takes {methods[0]}, got {http.method}"

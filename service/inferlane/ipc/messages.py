@@ -7,6 +7,7 @@ reading one never runs code.
 from typing import Any, NamedTuple, TypeAlias
 
 from inferlane.core.errors import Code, InferenceError
+from inferlane.core.hosting import Headers
 from inferlane.core.model_metrics import Labels
 from inferlane.core.request import Parameter
 from inferlane.core.spec import Shape
@@ -120,6 +121,8 @@ class Submit(NamedTuple):
     flags: int
     timeout_us: int
     keep: tuple[str, ...]
+    headers: Headers = ()
+    arrived: float = 0.0
 
 
 class Run(NamedTuple):

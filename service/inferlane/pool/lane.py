@@ -76,6 +76,10 @@ class Lane:
     def loading(self) -> bool:
         return not self.up and self._restart is None
 
+    @property
+    def is_open(self) -> bool:
+        return self._link is not None
+
     async def open(self) -> None:
         """Have a worker read the model's file. Like the next three, it raises LoadError."""
         spec, instance = self.spec, self.instance

@@ -84,6 +84,8 @@ class Link:
                 request.flags,
                 request.timeout_us,
                 request.keep,
+                request.headers,
+                job.arrived,
             )
         )
         job.channel = self.channel

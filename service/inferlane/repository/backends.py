@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferlane.core.errors import ConfigError, LoadError, suggestion
+from inferlane.core.hosting import HOSTED
 from inferlane.core.spec import PYTHON
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
@@ -23,6 +24,7 @@ _BACKENDS = (
     Backend(ONNX, ("onnxruntime_onnx",), ("model.onnx",)),
     Backend(PYTORCH, ("pytorch_libtorch", "torch_aoti"), ("model.pt", "model.pt2", "model.py")),
     Backend(PYTHON, (), ("model.py",)),
+    *(Backend(name, (), ()) for name in HOSTED),  # `layouts` finds their files
 )
 # So that a model with no config can still be refused by name.
 _OTHER_FILES = {
@@ -60,7 +62,7 @@ def default_file(backend: Backend, version_folder: Path) -> str:
 
 def can_use_gpu(backend: str) -> bool:
     """Whether the backend's packages are GPU builds, found out without importing them."""
-    if backend == PYTHON:
+    if backend in (PYTHON, *HOSTED):
         return True
     try:
         if backend == ONNX:

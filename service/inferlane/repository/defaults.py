@@ -45,13 +45,17 @@ def fill_defaults(config: ModelConfig, name: str, version_folder: Path, hardware
             getattr(config.optimization, side).enable = True
     if not config.instance_group:
         config.instance_group.add(name=name)
+    fill_instances(config, hardware)
+    fill_batching(config)
+
+
+def fill_instances(config: ModelConfig, hardware: Hardware) -> None:
     for index, group in enumerate(config.instance_group):
-        group.name = group.name or f"{name}_{index}"
-        if group.kind == group.KIND_AUTO and hardware.gpus and not can_use_gpu(backend.name):
+        group.name = group.name or f"{config.name}_{index}"
+        if group.kind == group.KIND_AUTO and hardware.gpus and not can_use_gpu(config.backend):
             group.kind = group.KIND_CPU
             del group.gpus[:]
         _fill_group(group, index, hardware)
-    fill_batching(config)
 
 
 def fill_batching(config: ModelConfig) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from inferlane.core.errors import ConfigError, LoadError, StartupError, printable
 from inferlane.repository.backends import MODEL_FILES, is_ensemble
 from inferlane.repository.config_file import CONFIG_NAME
+from inferlane.repository.layouts import Layout, find_layout, is_hosted
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 CLUTTER = (
@@ -58,6 +59,12 @@ def select_versions(folder: Path, config: ModelConfig) -> list[int]:
     return chosen
 
 
+def flat_layout(folder: Path, config: ModelConfig) -> Layout | None:
+    """A hosted model needs no version folder."""
+    has_versions = any(_VERSION.fullmatch(sub.name) for sub in _subfolders(folder))
+    return None if has_versions else find_layout(folder, config)
+
+
 def misplaced_config(folder: Path) -> Path | None:
     """A file that was probably meant as the config of a model that has none."""
     if (folder / CONFIG_NAME).exists():
@@ -80,8 +87,12 @@ def _layout_advice(folder: Path) -> str:
 
 
 def _models_in(path: Path, lone_name: str | None) -> list[tuple[str, Path]]:
+    if path.is_file() and path.suffix == ".py":
+        return [(lone_name or path.stem, path)]
     if path.is_file():
-        raise StartupError(f"{path} is a file; give a model repository or one model's folder")
+        raise StartupError(
+            f"{path} is a file; give a model repository, one model's folder or a Python script"
+        )
     folders = _subfolders(path)
     if _is_model(path):
         # Not resolved, since a link's own name is the one that the operator chose.
@@ -98,8 +109,11 @@ def _models_in(path: Path, lone_name: str | None) -> list[tuple[str, Path]]:
 
 def _is_model(folder: Path) -> bool:
     folders = _subfolders(folder)
-    if any(_VERSION.fullmatch(sub.name) and _is_version_folder(sub) for sub in folders):
+    versions = [sub for sub in folders if _VERSION.fullmatch(sub.name)]
+    if any(_is_version_folder(sub) or is_hosted(sub) for sub in versions):
         return True
+    if is_hosted(folder):  # unless it is a repository, with a script lying in it
+        return not any(_has(sub, CONFIG_NAME) or _has(sub, "1") for sub in folders)
     # A config that lies beside models does not make their repository a model.
     return _has(folder, CONFIG_NAME) and not any(
         _has(sub, CONFIG_NAME) for sub in folders if not _VERSION.fullmatch(sub.name)

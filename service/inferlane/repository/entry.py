@@ -43,6 +43,8 @@ class Generation:
     source: Source
     versions: dict[str, Served] = field(default_factory=dict)  # oldest first
     lanes: list[Lane] = field(default_factory=list)
+    # The models for a script's further APIs, until they are installed.
+    siblings: "dict[str, Generation]" = field(default_factory=dict)
     holds: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     environment: tuple[Path, Launcher] | None = None
     members: "dict[str, Generation]" = field(default_factory=dict)
@@ -72,6 +74,7 @@ class Generation:
     async def _stop(self) -> None:
         await asyncio.gather(*(lane.stop() for lane in self.lanes))
         self.lanes = []
+        await asyncio.gather(*(sibling.stop() for sibling in self.siblings.values()))
         await self.holds.aclose()
         for member in self.members.values():
             member.users.discard(self)
@@ -91,6 +94,7 @@ class Entry:
     known_versions: set[str] = field(default_factory=set)  # all that were ever served
     statistics: dict[str, Statistics] = field(default_factory=dict)
     is_ensemble: bool = False
+    sibling_of: str = ""  # the model with whose script it is loaded and unloaded
     requested: bool = False  # by name, and not only as a member
     required: bool = False  # for the server to be ready
     loads: int = 0  # that run or wait

@@ -1,5 +1,6 @@
 """Looks through a model's folder, leaving out what is no part of the model."""
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -24,7 +25,9 @@ def fingerprint(folder: Path) -> int:
     return hash(
         frozenset(
             (path, status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            for path, status in _files(str(folder), set())
+            for path, status in (
+                _beside(folder) if folder.is_file() else _files(str(folder), set())
+            )
         )
     )
 
@@ -63,3 +66,10 @@ def _files(folder: str, seen: set[tuple[int, int]]) -> Iterator[tuple[str, os.st
             if not seen and entry.name.isdigit():
                 yield entry.path, None
             yield from _files(entry.path, seen | {identity})
+
+
+def _beside(script: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """A lone script's folder may be a home directory, so only the code in it counts."""
+    for path in (*script.parent.glob("[!.]*.py"), *script.parent.glob("*.pbtxt")):
+        with contextlib.suppress(OSError):
+            yield str(path), path.stat()

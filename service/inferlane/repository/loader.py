@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 
 from inferlane.core.errors import ConfigError, InferenceError, suggestion
+from inferlane.core.hosting import HOSTED
 from inferlane.core.request import Servable
 from inferlane.core.spec import ModelSpec, StepSpec
 from inferlane.core.statistics import Statistics
 from inferlane.pool.cpus import available_cpus
 from inferlane.pool.lane import Lane
 from inferlane.pool.pool import Pool
+from inferlane.pool.process import Launcher
+from inferlane.repository import plans
 from inferlane.repository.config_json import with_completion
 from inferlane.repository.defaults import fill_batching
 from inferlane.repository.entry import Entry, Generation, Served
@@ -40,8 +44,15 @@ class Loader:
         source = generation.source
         with pointing_at(source.file):
             for version in source.versions:
-                spec = placement_spec(source.config, source.folder, version)
-                generation.versions[spec.version] = await self._start(entry, generation, spec)
+                spec = placement_spec(source.config, source.folder, version, flat=source.is_flat)
+                start = self._start_hosted if spec.backend in HOSTED else self._start
+                generation.versions[spec.version] = await start(entry, generation, spec)
+                plan = generation.newest.spec.plan
+                for other in plans.sibling_sources(source, plan) if plan else ():
+                    name = other.config.name
+                    sibling = generation.siblings.setdefault(name, Generation(other))
+                    spec = placement_spec(other.config, source.folder, version, flat=source.is_flat)
+                    sibling.versions[spec.version] = await start(Entry(name), sibling, spec)
 
     def link(self, entry: Entry, source: Source, entries: Mapping[str, Entry]) -> Generation:
         """An ensemble, over its members as they are now."""
@@ -84,12 +95,34 @@ class Loader:
         finally:
             await self._slots.acquire()
 
+    async def _launcher(self, generation: Generation, spec: ModelSpec) -> Launcher | None:
+        if not spec.environment:
+            return None
+        environment = self._pool.environments.use(spec.environment)
+        launcher = await generation.holds.enter_async_context(environment)
+        generation.environment = (spec.environment, launcher)
+        return launcher
+
+    async def _start_hosted(self, entry: Entry, generation: Generation, spec: ModelSpec) -> Served:
+        """One worker runs the script first, since that says how many there are to be."""
+        plans.check_hosted(generation.source.config)
+        launcher = await self._launcher(generation, spec)
+        lanes = self._pool.place(replace(spec, instances=spec.instances[:1]), launcher)
+        scout, earlier = lanes[0], generation.lanes
+        generation.lanes = earlier + lanes
+        async with self._slots:
+            await scout.open()
+            completed = await scout.complete()
+        hardware = self._options.hardware
+        source, spec = plans.planned(generation.source, int(spec.version), completed, hardware)
+        if spec.instances != (scout.instance,):
+            await scout.stop()
+            lanes = self._pool.place(spec, launcher)
+            generation.lanes = earlier + lanes
+        return await self._load(entry, source, spec, lanes)
+
     async def _start(self, entry: Entry, generation: Generation, spec: ModelSpec) -> Served:
-        launcher = None
-        if spec.environment:
-            environment = self._pool.environments.use(spec.environment)
-            launcher = await generation.holds.enter_async_context(environment)
-            generation.environment = (spec.environment, launcher)
+        launcher = await self._launcher(generation, spec)
         earlier = generation.lanes  # those of its other versions
 
         def place() -> list[Lane]:
@@ -106,8 +139,8 @@ class Loader:
     ) -> Served:
         config = source.config
         async with self._slots:
-            await _all(lane.open() for lane in lanes)
-            if self._options.auto_complete:
+            await _all(lane.open() for lane in lanes if not lane.is_open)
+            if self._options.auto_complete and not spec.plan:
                 config = with_completion(config, await lanes[0].complete())
                 fill_batching(config)
             spec = full_spec(config, spec)

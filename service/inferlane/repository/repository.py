@@ -12,7 +12,7 @@ from inferlane.core.request import Servable
 from inferlane.pool.pool import Pool
 from inferlane.pool.process import Launcher
 from inferlane.repository.discovery import find_models
-from inferlane.repository.entry import Served, State, Status
+from inferlane.repository.entry import Entry, Served, State, Status
 from inferlane.repository.loader import Loader
 from inferlane.repository.overrides import Override, check_name
 from inferlane.repository.polling import Folders, Poller
@@ -54,7 +54,7 @@ class Repository:
         self._entries = self._roster.entries
         self._folders = find_models(control.paths, control.lone_name)
         self._changed = asyncio.Event()
-        self._started = False
+        self.started = False
         self._finalizing = False
         self._initial = list(self._folders)
         if control.mode is Mode.EXPLICIT and _EVERY_MODEL not in control.initial:
@@ -70,7 +70,7 @@ class Repository:
             update.begin(name)
             self._entries[name].requested = self._entries[name].required = True
         await update.finish()
-        self._started = True
+        self.started = True
         self._announce()
         if self.control.mode is Mode.POLL:
             poller = Poller(self._roster, self._scan, self._new_update)
@@ -150,7 +150,9 @@ class Repository:
             raise invalid(f"failed to get model version from specified version string '{version}'")
         if entry := self._entries.get(name):
             return entry.served(version)
-        if name in self._initial and not self._started:
+        if entry := self._known_as(name):
+            return entry.served(version)
+        if name in self._initial and not self.started:
             raise InferenceError(Code.UNAVAILABLE, f"model '{name}' is still loading")
         advice = (
             "; it has not been loaded" if name in self._folders else suggestion(name, self._folders)
@@ -160,7 +162,7 @@ class Repository:
         )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries or name in self._folders
+        return name in self._entries or name in self._folders or bool(self._known_as(name))
 
     def all_served(self, name: str | None = None) -> Iterator[Served]:
         """Each version of the model, or of every model."""
@@ -170,7 +172,7 @@ class Repository:
 
     async def is_model_ready(self, name: str, version: str) -> bool:
         try:
-            return name in self._entries and await self.find(name, version).is_ready()
+            return name in self and await self.find(name, version).is_ready()
         except InferenceError:
             return False
 
@@ -182,7 +184,7 @@ class Repository:
                     pass
 
     async def is_ready(self) -> bool:
-        if self.closing or not self._started:
+        if self.closing or not self.started:
             return False
         if not self.control.strict_readiness:
             return True
@@ -216,6 +218,15 @@ class Repository:
     def next_change(self) -> asyncio.Event:
         """Set the next time that a model loads, loses an instance or regains one."""
         return self._changed
+
+    def _known_as(self, name: str) -> Entry | None:
+        """A KServe script's old callers use the name that it gave its model."""
+        found = [
+            entry
+            for entry in self._entries.values()
+            if name and entry.newest and (plan := entry.newest.spec.plan) and plan.own_name == name
+        ]
+        return found[0] if len(found) == 1 else None
 
     def _require_control(self, name: str) -> None:
         if self.control.mode is not Mode.EXPLICIT:

@@ -47,6 +47,15 @@ class Roster:
                 elif served.servable is entry.newest:
                     served.servable.succeed(old.newest)
             self.retire(old)
+        siblings, generation.siblings = generation.siblings, {}
+        for gone in self._siblings_of(entry):
+            if gone.name not in siblings:
+                self.unload(gone)
+        for name, sibling in siblings.items():
+            other = self.entries.setdefault(name, Entry(name))
+            other.sibling_of = entry.name
+            other.statistics = {v: s.servable.statistics for v, s in sibling.versions.items()}
+            self.install(other, sibling)
         for user in self._users_of(entry):
             if not user.loads:  # or else it links by itself, once all its members have loaded
                 self.relink(user)
@@ -75,7 +84,7 @@ class Roster:
             return
         log_for_model(entry.name, logging.INFO, "unloading")
         self.retire(old)
-        for user in self._users_of(entry):
+        for user in (*self._users_of(entry), *self._siblings_of(entry)):
             self.unload(user)
         for member in [self.entries[name] for name in old.members] if with_members else ():
             if not (member.requested or member.loads or self._users_of(member)):
@@ -115,6 +124,9 @@ class Roster:
         if late:
             _log.warning("killing the models that did not finalize in time")
         return late
+
+    def _siblings_of(self, entry: Entry) -> list[Entry]:
+        return [other for other in self.entries.values() if other.sibling_of == entry.name]
 
     def _users_of(self, member: Entry) -> list[Entry]:
         return [e for e in self.entries.values() if e.current and member.name in e.current.members]

@@ -1,5 +1,6 @@
 """inferlane's own model settings: the `parameters` whose keys start with `inferlane.`."""
 
+from inferlane.core import hosting
 from inferlane.core.errors import ConfigError, suggestion
 from inferlane.core.spec import PYTHON, ModelSpec
 from inferlane_protocol.model_config_pb2 import ModelConfig
@@ -10,7 +11,8 @@ MAX_QUEUE_BYTES = _PREFIX + "max_queue_bytes"
 WORKER_GROUP = _PREFIX + "worker_group"
 MERGE_REQUESTS = _PREFIX + "merge_requests"
 ISOLATE_FAILURES = _PREFIX + "isolate_failures"
-_KEYS = (MAX_QUEUE_BYTES, WORKER_GROUP, MERGE_REQUESTS, ISOLATE_FAILURES)
+_HOSTING = (hosting.API_INDEX, hosting.ARRAYS, hosting.CLASS_NAME, hosting.SCRIPT_ARGUMENTS)
+_KEYS = (MAX_QUEUE_BYTES, WORKER_GROUP, MERGE_REQUESTS, ISOLATE_FAILURES, *_HOSTING)
 _FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
@@ -56,9 +58,14 @@ def check_settings(config: ModelConfig, spec: ModelSpec) -> list[ConfigError]:
             idle[MERGE_REQUESTS] = "without dynamic_batching"
         if spec.isolate_failures and not spec.merge_requests:
             idle[ISOLATE_FAILURES] = f"without {MERGE_REQUESTS}"
+    elif spec.plan:
+        idle = dict.fromkeys((MERGE_REQUESTS, ISOLATE_FAILURES), f"on a {spec.backend} model")
     else:
         idle = {}
-    return [
+    if not spec.plan:
+        idle |= dict.fromkeys(_HOSTING, "unless the model is a LitServe or KServe one")
+    uncached = "the response cache is never used, since the model reads its callers' headers"
+    return [ConfigError(uncached, "response_cache")] * (spec.cached and spec.reads_headers) + [
         ConfigError(f"{key} has no effect {reason}", "parameters", key)
         for key, reason in idle.items()
         if key in config.parameters

@@ -10,7 +10,8 @@ from inferlane.core.errors import ConfigError, LoadError
 from inferlane.pool.output import log_for_model
 from inferlane.repository.config_file import CONFIG_NAME, ConfigFile
 from inferlane.repository.defaults import Hardware, fill_defaults
-from inferlane.repository.discovery import misplaced_config, select_versions
+from inferlane.repository.discovery import flat_layout, misplaced_config, select_versions
+from inferlane.repository.layouts import find_layout, script_layout
 from inferlane.repository.overrides import Override
 from inferlane.repository.settings import unknown_settings
 from inferlane.repository.support import check_backend_support, check_support
@@ -27,6 +28,7 @@ class LoadOptions:
     config_name: str = ""  # of a file in `configs/` that is read in place of `config.pbtxt`
     cache_bytes: int = DEFAULT_CACHE_BYTES
     stall_seconds: float = 60.0
+    hosted_parameters: tuple[tuple[str, str], ...] = ()  # for hosted models that lack them
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Source:
     config: ModelConfig
     versions: list[int]
     override: Override | None  # which owns the folder, if it uploaded one
+    is_flat: bool = False  # its files are in the folder itself, and not in a version's
+    is_script: bool = False  # and the rest of the folder may be anything
+    names_instances: bool = True
 
     @property
     def members(self) -> list[str]:
@@ -57,18 +62,30 @@ def pointing_at(file: ConfigFile) -> Iterator[None]:
 
 
 def read_source(name: str, folder: Path, options: LoadOptions, override: Override | None) -> Source:
+    script = folder if folder.is_file() else None
+    folder = script.parent if script else folder
     if override:
         file = ConfigFile(Path("the config override"), "")
         config = override.checked_config(folder, options.config_name)
     else:
-        if stray := misplaced_config(folder):
+        if not script and (stray := misplaced_config(folder)):
             warning = f"{stray} is not read; a config must be at {folder / CONFIG_NAME}"
             log_for_model(name, logging.WARNING, warning)
         file = ConfigFile.read(folder, options.config_name)
         config = file.parse()
     with pointing_at(file):
         check_support(config)
-        source = Source(folder, file, config, select_versions(folder, config), override)
+        layout = script_layout(script) if script else flat_layout(folder, config)
+        versions = [1] if layout else select_versions(folder, config)
+        placed = bool(config.instance_group)
+        source = Source(
+            folder, file, config, versions, override, bool(layout), bool(script), placed
+        )
+        if layout := layout or find_layout(folder / str(versions[-1]), config):
+            config.backend, config.default_model_filename = layout
+            for key, value in options.hosted_parameters:
+                if value and key not in config.parameters:
+                    config.parameters[key].string_value = value
         if options.renamed:
             config.name = name
         wants_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)

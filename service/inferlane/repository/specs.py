@@ -9,6 +9,7 @@ from pathlib import Path
 from inferlane.core import datatypes
 from inferlane.core.errors import ConfigError, LoadError
 from inferlane.core.spec import (
+    BatchPolicy,
     InstanceKind,
     InstanceSpec,
     ModelSpec,
@@ -31,12 +32,14 @@ _KINDS: dict[int, InstanceKind] = {
 }
 
 
-def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelSpec:
+def placement_spec(
+    config: pb.ModelConfig, folder: Path, version: int, *, flat: bool = False
+) -> ModelSpec:
     """Enough to start the model's workers, which may then complete its config."""
     spec = ModelSpec(config.name, str(version), config.platform or config.backend, folder=folder)
     if config.platform == ENSEMBLE:
         return spec
-    file = (folder / str(version) / config.default_model_filename).absolute()
+    file = (folder / ("" if flat else str(version)) / config.default_model_filename).absolute()
     if not file.exists():
         raise LoadError(f"the model's file {file} does not exist")
     return replace(
@@ -55,13 +58,16 @@ def placement_spec(config: pb.ModelConfig, folder: Path, version: int) -> ModelS
 def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size cannot be negative; 0 turns it off", "max_batch_size")
+    batching = batch_policy(config)
+    if placement.plan and placement.plan.max_batch > 1:  # each request counts as a row
+        batching = BatchPolicy(placement.plan.max_batch, max_delay=placement.plan.batch_delay)
     return replace(
         placement,
         max_batch_size=config.max_batch_size,
         inputs=_tensors("input", config.input, placement.folder),
         outputs=_tensors("output", config.output, placement.folder),
         decoupled=config.model_transaction_policy.decoupled,
-        batching=batch_policy(config),
+        batching=batching,
         queue=queue_policy(config),
         sequences=sequence_policy(config, placement.folder),
         cached=config.response_cache.enable,

@@ -115,10 +115,13 @@ class Update:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(old.stopped.wait(), _FINALIZE_SECONDS)
         # Only the model knows which files it reads, and its own error would not name the cause.
-        pointers = await asyncio.to_thread(lfs_pointers, source.folder, source.versions)
+        pointers = []
+        if not source.is_script:
+            pointers = await asyncio.to_thread(lfs_pointers, source.folder, source.versions)
         generation = Generation(source)
         try:
             await self._loader.start(entry, generation)
+            self._check_siblings(entry, generation)
         except Exception as error:
             await generation.stop()
             if pointers and isinstance(error, LoadError) and "Git LFS" not in error.summary:
@@ -130,16 +133,31 @@ class Update:
         return generation
 
     async def _update_members(self, entry: Entry, source: Source) -> None:
-        entry.waits_for = set(source.members)
+        needed = [owner for name in source.members for owner in self._owners(name)]
+        entry.waits_for = {*source.members, *needed} - ({entry.name} - set(source.members))
         if cycle := self._roster.chain(entry.name, entry.name):
             self._cycles.update(dict.fromkeys(cycle, cycle[1:]))
-        elif members := [self.begin(name) for name in source.members if self._is_stored(name)]:
+        elif members := [self.begin(name) for name in needed if name != entry.name]:
             await asyncio.wait(members)
         if names := self._cycles.get(entry.name):  # only the last of a cycle to begin finds it
             at = names.index(entry.name)
             way = " -> ".join(names[at:] + names[: at + 1])
             problem = ConfigError(f"ensembles contain each other: {way}", "ensemble_scheduling")
             raise source.file.locate(problem)
+
+    def _check_siblings(self, entry: Entry, generation: Generation) -> None:
+        for name in generation.siblings:
+            other = self._roster.entries.get(name)
+            is_taken = other and other.current and other.sibling_of != entry.name
+            if is_taken or name in self._folders:
+                raise LoadError(f"the script has a further model, '{name}', whose name is taken")
+
+    def _owners(self, name: str) -> list[str]:
+        """The models to bring up to date for a member, which may be a script's further API."""
+        if name in self._folders:
+            return [name] if self._is_stored(name) else []
+        named = [owner for owner in self._folders if name.startswith(f"{owner}_")]
+        return [owner for owner in named if self._is_stored(owner)]
 
     def _is_stored(self, name: str) -> bool:
         """Whether a member follows its folder. One loaded with an override keeps that."""

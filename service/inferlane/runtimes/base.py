@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from inferlane.core.arrays import Array
 from inferlane.core.errors import InferenceError
+from inferlane.core.hosting import Headers
 from inferlane.core.model_metrics import FamilyHandle, Kind
 from inferlane.core.request import Parameter
 from inferlane.core.spec import InstanceKind
@@ -59,6 +60,12 @@ class Header(Protocol):
     def keep(self) -> tuple[str, ...]:
         """The outputs whose consumer is in this worker."""
 
+    @property
+    def headers(self) -> Headers: ...
+    @property
+    def arrived(self) -> float:
+        """When the front end accepted it, on the monotonic clock."""
+
 
 class Task(Protocol):
     """A request that a runtime must answer. It may do so later, from any thread."""
@@ -98,6 +105,16 @@ class Task(Protocol):
         """End with an error without waiting for any lock, as a finalizer must."""
 
     def is_cancelled(self) -> bool: ...
+
+
+class LoneTask(Task, Protocol):
+    """What a runtime that never merges is given."""
+
+    def has_room(self) -> bool:
+        """Whether `respond` would return without waiting for the consumer."""
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """It is called on another thread, or at once if the request is cancelled already."""
 
 
 class Runtime(Protocol):

@@ -81,7 +81,8 @@ class Cached:
         self._cache = cache
 
     def submit(self, request: Request, deliver: Deliver) -> Call:
-        if request.correlation_id or request.flags:  # the answer may depend on a model's state
+        # The answer may depend on a model's state, or on who asks.
+        if request.correlation_id or request.flags or request.headers:
             return self._inner.submit(request, deliver)
         arrived, digest = time.monotonic(), _digest(request)
         hit = self._cache.find(self, digest)

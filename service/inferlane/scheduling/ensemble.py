@@ -45,6 +45,7 @@ class Ensemble:
             spec,
             decoupled=self._graph.decoupled,
             outputs=_with_labels(spec, members),
+            reads_headers=any(member.spec.reads_headers for member in members),
         )
         self.statistics = statistics
         self.homes: frozenset[Hashable] = frozenset.intersection(*(m.homes for m in members))
@@ -189,5 +190,5 @@ def _with_labels(spec: ModelSpec, members: Sequence[Servable]) -> dict[str, Tens
     for step, member in zip(spec.steps, members, strict=True):
         for theirs, ours in step.outputs.items():
             if ours in outputs and not outputs[ours].labels:
-                outputs[ours] = replace(outputs[ours], labels=member.spec.outputs[theirs].labels)
+                outputs[ours] = replace(outputs[ours], labels=member.spec.output(theirs).labels)
     return outputs

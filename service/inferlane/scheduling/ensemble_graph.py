@@ -39,7 +39,7 @@ def check_graph(ensemble: ModelSpec, members: Sequence[ModelSpec]) -> Graph:
                     f"'{step.model}'; give one of them another name",
                     *(*_STEPS, index, "output_map"),
                 )
-            sources[name] = _End(members[index], members[index].outputs[output])
+            sources[name] = _End(members[index], members[index].output(output))
             producers[name] = index
     _check_consumers(ensemble, members, sources, producers)
     order = _order(steps, producers)
@@ -56,8 +56,8 @@ def _check_member(ensemble: ModelSpec, index: int, step: StepSpec, member: Model
             "max_batch_size",
         )
     for kind, mapped, declared in (
-        ("input", step.inputs, member.inputs),
-        ("output", step.outputs, member.outputs),
+        ("input", () if member.takes_any_input else step.inputs, member.inputs),
+        ("output", () if member.gives_any_output else step.outputs, member.outputs),
     ):
         for name in mapped:
             if name not in declared:
@@ -68,7 +68,7 @@ def _check_member(ensemble: ModelSpec, index: int, step: StepSpec, member: Model
                     *(*where, f"{kind}_map"),
                 )
     for name, tensor in member.inputs.items():
-        if name not in step.inputs and not tensor.optional:
+        if name not in step.inputs and not (tensor.optional or member.takes_any_input):
             raise ConfigError(
                 f"input '{name}' of model '{member.name}' is not mapped to any ensemble tensor; "
                 "add it to input_map",
@@ -96,9 +96,7 @@ def _check_consumers(
                     f"the ensemble nor the output of a step{suggestion(name, sources)}",
                     *where,
                 )
-            _check_edge(
-                name, sources[name], _End(members[index], members[index].inputs[key]), where
-            )
+            _check_edge(name, sources[name], _End(members[index], members[index].input(key)), where)
             unused.pop(name, None)
     for position, (name, tensor) in enumerate(ensemble.outputs.items()):
         if name not in sources:
@@ -121,6 +119,8 @@ def _check_consumers(
 
 
 def _check_edge(name: str, source: _End, target: _End, where: tuple[str | int, ...]) -> None:
+    if not (source.tensor.datatype and target.tensor.datatype):
+        return
     if source.tensor.datatype != target.tensor.datatype:
         raise ConfigError(
             f"ensemble tensor '{name}' has inconsistent data type: {source.tensor.datatype} in "

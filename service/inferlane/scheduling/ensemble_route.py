@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from inferlane.core.datatypes import BF16, BYTES, STORAGE
 from inferlane.core.request import Servable, Tensor
-from inferlane.core.spec import ModelSpec, Shape, fits
+from inferlane.core.spec import ModelSpec, Shape, TensorSpec, fits
 from inferlane.scheduling.ensemble_graph import Graph
 
 
@@ -18,8 +21,11 @@ class Edge:
     shared: bool  # it has other readers
     dims: Shape
     batch_change: int  # 1 if only the reader batches, -1 if only the writer does
+    cast_to: str  # the reader's datatype, if the writer has JSON's numbers and declares none
 
     def carry(self, tensor: Tensor) -> Tensor:
+        if self.cast_to and self.cast_to != tensor.datatype:
+            tensor = _cast(tensor, self.cast_to)
         shape = tensor.shape
         # Between a model that batches and one that does not, a batch of one comes and goes.
         if self.batch_change > 0 and fits(shape, self.dims):
@@ -27,6 +33,18 @@ class Edge:
         elif self.batch_change < 0 and shape[:1] == (1,) and not fits(shape, self.dims):
             shape = shape[1:]
         return Tensor(self.name, tensor.datatype, shape, tensor.data, self.shared or tensor.shared)
+
+
+def _cast(tensor: Tensor, datatype: str) -> Tensor:
+    """Unless an integer would be lost, in which case the reader refuses what it is given."""
+    if {tensor.datatype, datatype} & {BYTES, BF16}:
+        return tensor
+    values = np.frombuffer(tensor.content(), STORAGE[tensor.datatype])
+    with np.errstate(all="ignore"):
+        cast = values.astype(STORAGE[datatype])
+    if cast.dtype.kind != "f" and not np.array_equal(cast, values):
+        return tensor
+    return Tensor(tensor.name, datatype, tensor.shape, cast.tobytes())
 
 
 @dataclass(eq=False, slots=True)
@@ -65,10 +83,12 @@ def plan_route(
             needed.append(index)
             readers.update(ensemble.steps[index].inputs.values())
 
-    def edge(tensor: str, reader: ModelSpec, name: str, dims: Shape) -> Edge:
+    def edge(tensor: str, reader: ModelSpec, wanted: TensorSpec) -> Edge:
         writer = members[graph.producers[tensor]].spec if tensor in graph.producers else ensemble
         change = bool(reader.max_batch_size) - bool(writer.max_batch_size)
-        return Edge(tensor, name, readers[tensor] > 1, dims, change)
+        change = change if wanted.datatype else 0
+        cast_to = wanted.datatype if writer.gives_any_output else ""
+        return Edge(tensor, wanted.name, readers[tensor] > 1, wanted.dims, change, cast_to)
 
     steps: dict[int, Step] = {}
     stages = [Stage()]
@@ -76,7 +96,7 @@ def plan_route(
         wiring, member = ensemble.steps[index], members[index].spec
         step = steps[index] = Step(
             members[index],
-            [edge(t, member, key, member.inputs[key].dims) for key, t in wiring.inputs.items()],
+            [edge(t, member, member.input(key)) for key, t in wiring.inputs.items()],
             {key: tensor for key, tensor in wiring.outputs.items() if tensor in readers},
         )
         stage = stages[graph.depth[index]]
@@ -92,7 +112,7 @@ def plan_route(
                 steps[leader].followers.append(step)
                 step.leaders += 1
     _keep_tensors_in_workers(list(steps.values()), outputs)
-    return Route(stages, [edge(n, ensemble, n, ensemble.outputs[n].dims) for n in outputs])
+    return Route(stages, [edge(n, ensemble, ensemble.outputs[n]) for n in outputs])
 
 
 def _keep_tensors_in_workers(steps: list[Step], outputs: Sequence[str]) -> None:

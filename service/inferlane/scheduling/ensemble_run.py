@@ -43,6 +43,7 @@ class Journey:
             home,
             keep,
             self.spent,
+            request.headers,
         )
         return step.model.submit(member_request, deliver)
 

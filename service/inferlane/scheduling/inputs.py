@@ -13,7 +13,7 @@ from inferlane.core.spec import ModelSpec, Shape, TensorSpec, fits, show, transl
 Signature: TypeAlias = tuple[tuple[str, str, Shape], ...]
 
 _MAX_REMEMBERED = 256
-_MAX_ELEMENTS = (1 << 63) - 1
+MAX_ELEMENTS = (1 << 63) - 1
 # The worker checks longer BYTES tensors as it reads them, so that they cannot stall this loop.
 _MAX_STRINGS_CHECKED_HERE = 1024
 
@@ -153,7 +153,7 @@ class InputChecker:
                 note = " The first dimension is the batch, because max_batch_size is above 0."
         elif any(size < 0 for size in shape):
             note = " A dimension cannot be negative."
-        elif math.prod(size or 1 for size in shape) > _MAX_ELEMENTS // 8:
+        elif math.prod(size or 1 for size in shape) > MAX_ELEMENTS // 8:
             note = " It has too many elements."
         else:
             return

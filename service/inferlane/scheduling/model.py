@@ -13,6 +13,7 @@ from inferlane.ipc.messages import Done
 from inferlane.pool.deadlock import would_deadlock
 from inferlane.pool.job import Batch, Job
 from inferlane.pool.lane import Lane
+from inferlane.scheduling.hosted_inputs import HostedInputChecker
 from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.ordering import Ordering
 from inferlane.scheduling.outputs import OutputChecker
@@ -55,7 +56,7 @@ class ScheduledModel:
         self._queue: Queue = (SequenceQueue if spec.sequences else PriorityQueue)(spec, lanes, self)
         self._ordering = Ordering(self._pass_on) if spec.queue.preserve_ordering else None
         self._on_change = on_change
-        self._inputs = InputChecker(spec)
+        self._inputs = (HostedInputChecker if spec.plan else InputChecker)(spec)
         self._outputs = OutputChecker(spec, strict_outputs)
         self._loop = asyncio.get_running_loop()
         self._again: deque[list[Job]] = deque()

@@ -27,6 +27,8 @@ class OutputChecker:
             raise self._error(f"has the same output twice in one response: {names}")
         batch: Shape = ((-1 if rows is None else rows),) if spec.max_batch_size else ()
         for tensor in outputs:
+            if spec.plan and (spec.gives_any_output or tensor.name not in spec.outputs):
+                continue
             declared = spec.outputs[tensor.name]
             if declared.reshape is not None:
                 self._restore(tensor, declared, batch)

@@ -7,6 +7,7 @@ import threading
 import traceback
 from queue import SimpleQueue
 
+from inferlane.core.hosting import HOSTED
 from inferlane.devices.base import Platform
 from inferlane.devices.platform import CudaPlatform
 from inferlane.devices.registry import Devices
@@ -107,6 +108,7 @@ class Worker:
             lane_id, instance.model, self._connections, self._devices, self._launch.shared
         )
         context = TaskContext(self._connection, services, self._tasks)
+        context.picks_outputs = instance.backend in HOSTED
         lane = self._lanes[lane_id] = Lane(lane_id, instance, context)
         if self._launch.shared:
             threading.Thread(target=_serve, args=([lane],), name=instance.name, daemon=True).start()

@@ -26,8 +26,11 @@ class TaskContext:
     services: LaneServices
     open_tasks: "dict[int, RequestTask]"
     declared_outputs: frozenset[str] = frozenset()
+    picks_outputs: bool = False  # the runtime sees to that itself
 
     def wanted(self, outputs: NamedArrays, requested: tuple[str, ...]) -> NamedArrays:
+        if self.picks_outputs:
+            return outputs
         wanted = [output for output in outputs if output[0] in requested]
         if len(wanted) != len(outputs):
             for name, _ in outputs:
@@ -44,6 +47,7 @@ class RequestTask:
         "_context",
         "_credits",
         "_lock",
+        "_on_cancel",
         "_output_seconds",
         "_unacknowledged",
         "began",
@@ -65,6 +69,7 @@ class RequestTask:
         self.began = self.placed = self._output_seconds = 0.0
         self._context = context
         self._cancelled = False
+        self._on_cancel: Callable[[], object] | None = None
         self._lock = threading.Lock()
         self._unacknowledged = 0
         self._credits: SimpleQueue[int] = SimpleQueue()
@@ -96,6 +101,18 @@ class RequestTask:
     def cancel(self) -> None:
         self._cancelled = True
         self._credits.put(0)  # wakes a sender that waits for the consumer
+        if callback := self._on_cancel:
+            callback()
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        self._on_cancel = callback
+        if self._cancelled:
+            callback()
+
+    def has_room(self) -> bool:
+        while not self._credits.empty():
+            self._unacknowledged -= self._credits.get()
+        return self._unacknowledged < WINDOW_BYTES
 
     def reschedule(self, keepsake: object) -> None:
         # One with no id only holds the place of an idle slot, and no queue would take it back.
@@ -159,5 +176,5 @@ class RequestTask:
     def end(self) -> None:
         self.ended = True
         self.inputs = []
-        self.keepsake = None
+        self.keepsake = self._on_cancel = None
         self._context.open_tasks.pop(self.header.call_id, None)

@@ -29,7 +29,7 @@ from triton_python_backend_utils import (
 )
 
 if TYPE_CHECKING:
-    from inferlane.runtimes.triton_python.coroutines import LoopThread
+    from inferlane.runtimes.coroutines import LoopThread
 
 _RETURNED_FOR_RESCHEDULED = InferenceError(
     Code.INTERNAL,  # the spelling is Triton's
@@ -241,7 +241,7 @@ class PythonRuntime:
 
     def _loop(self) -> "LoopThread":
         # Imported late: most models never need asyncio, and it is slow to import.
-        from inferlane.runtimes.triton_python.coroutines import LoopThread
+        from inferlane.runtimes.coroutines import LoopThread
 
         with self._loop_lock:
             self._loop_thread = self._loop_thread or LoopThread(f"{self._instance.name} loop")

@@ -1,0 +1,119 @@
+"""Recognises the files of a model that was written for LitServe or KServe."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from inferlane.core.errors import LoadError
+from inferlane.core.hosting import HOSTED, KSERVE, LITSERVE
+from inferlane_protocol.model_config_pb2 import ModelConfig
+
+WEIGHTS = "model.pt"
+
+_IMPORTS = {
+    LITSERVE: re.compile(rb"^[ \t]*(?:import|from) .*\blitserve\b", re.M),
+    KSERVE: re.compile(rb"^[ \t]*(?:import|from) .*\b(?:kserve|kfserving)\b", re.M),
+}
+_STARTS = re.compile(rb"\b(?:LitServer|ModelServer|KFServer)\(")
+_DEFINES = re.compile(rb"^class \w+\(.*\b(?:LitAPI|Model|KFModel)\b", re.M)
+_USUAL_NAMES = ("server.py", "model.py", "__main__.py", "main.py", "app.py")
+
+
+class Layout(NamedTuple):
+    backend: str
+    file: str
+
+
+def script_layout(file: Path) -> Layout:
+    """For a script that is named outright. It may keep its imports in the files beside it."""
+    for source in (_read(file), *map(_read, _python_files(file.parent))):
+        if b"TritonPythonModel" not in source and (backend := _backend_of(source)):
+            return Layout(backend, file.name)
+        if b"TritonPythonModel" in source and source == _read(file):
+            break
+    raise LoadError(
+        f"{file} imports none of litserve, kserve and kfserving. For a Triton model, serve the "
+        "model's folder, in which this file is 1/model.py"
+    )
+
+
+def find_layout(folder: Path, config: ModelConfig) -> Layout | None:
+    """Of a folder that holds a model's files. None if the model is not a hosted one."""
+    named = config.backend or config.platform
+    if named not in ("", *HOSTED) or config.HasField("ensemble_scheduling"):
+        return None
+    sources = {file.name: _read(file) for file in _python_files(folder)}
+    if not named and any(b"TritonPythonModel" in source for source in sources.values()):
+        return None
+    if (file := config.default_model_filename).endswith(".py"):
+        backend = named or _backend_of(sources.get(file, b""))
+        return Layout(backend, file) if backend else None
+    if not file and (layout := _find_script(folder, sources, named)):
+        return layout
+    file = file or WEIGHTS
+    # Triton's pytorch backend takes a state dict too, with a model.py and declared inputs.
+    may_be_kserve = named == KSERVE or not (named or (config.input and "model.py" in sources))
+    if may_be_kserve and _is_state_dict(folder / file):
+        return Layout(KSERVE, file)
+    if named:
+        raise LoadError(f"{folder} has no script that imports {named}")
+    return None
+
+
+def is_hosted(folder: Path) -> bool:
+    try:
+        return find_layout(folder, ModelConfig()) is not None
+    except LoadError:  # which its load will report
+        return True
+
+
+def _find_script(folder: Path, sources: dict[str, bytes], named: str) -> Layout | None:
+    scripts = {
+        name: backend
+        for name, source in sources.items()
+        if (backend := _backend_of(source)) and named in ("", backend)
+    }
+    for pattern in (_STARTS, _DEFINES):
+        found = [name for name in scripts if pattern.search(sources[name])]
+        usual = [name for name in _USUAL_NAMES if name in found]
+        if len(found) == 1 or usual:
+            name = (usual or found)[0]
+            return Layout(scripts[name], name)
+        if found:
+            raise LoadError(
+                f"{folder} has several scripts: {', '.join(found)}. Serve one by its path, or name "
+                "it as default_model_filename in config.pbtxt"
+            )
+    return None
+
+
+def _is_state_dict(file: Path) -> bool:
+    """As against TorchScript, or an export. Only the archive's names are read."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = [name.partition("/")[2] for name in archive.namelist()]
+        return "data.pkl" in names and "constants.pkl" not in names
+    except zipfile.BadZipFile:
+        with file.open("rb") as weights:
+            return weights.read(1) == b"\x80"  # a pickle, as torch wrote before 1.6
+    except OSError:
+        return False
+
+
+def _backend_of(source: bytes) -> str:
+    return next((backend for backend, imports in _IMPORTS.items() if imports.search(source)), "")
+
+
+def _python_files(folder: Path) -> list[Path]:
+    try:
+        return sorted(file for file in folder.glob("*.py") if not file.name.startswith("."))
+    except OSError:
+        return []
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError:
+        return b""

@@ -1,0 +1,1 @@
+"""What hosting a script takes, whichever server it was written for."""

@@ -1,0 +1,181 @@
+"""Implements `Guest` for one `kserve.Model` or `KFModel`."""
+
+import functools
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from inferlane.core.datatypes import BYTES
+from inferlane.core.hosting import Plan
+from inferlane.runtimes.base import Config, Instance, Services
+from inferlane.runtimes.failures import model_traceback
+from inferlane.runtimes.hosted import documents, script
+from inferlane.runtimes.hosted.calls import Calls
+from inferlane.runtimes.hosted.documents import Field
+from inferlane.runtimes.hosted.exchange import DOCUMENT, REQUEST, RESPONSE, Exchange, Ready
+from inferlane.runtimes.hosted.refusals import Refusal
+from inferlane.runtimes.kserve import v1
+from inferlane.runtimes.kserve.capture import capture
+
+_LIBRARIES = ("kserve.", "kfserving.", "inferlane.")
+_TENSOR_CLASSES = re.compile(r"\bInfer(Request|Response|Output)\b|\bget_predict_(input|response)\b")
+_JSON_TYPES = re.compile(r"$|.*json|application/x-www-form-urlencoded|text/plain")
+
+
+class KServeGuest:
+    error_key = "error"
+    streams = False
+
+    def __init__(self, instance: Instance, services: Services, config: Config) -> None:
+        script.enter_folder(instance)
+        script.set_arguments(instance, config)
+        models, workers = capture(instance, config)
+        model = self._model = script.chosen(models, config)
+        self._log = services.log
+        if not (hasattr(model, "predict") or self._own("__call__")):
+            script.refuse(f"{type(model).__name__}, having no predict,", "nothing would answer")
+        # As on KServe, requests overlap while a hook awaits, and plain hooks never overlap.
+        main = self._own("__call__") or model.predict
+        self.calls = Calls(instance.name, overlap=inspect.iscoroutinefunction(main))
+        self.plan = Plan(
+            own_name=str(model.name),
+            siblings=tuple(str(other.name) for other in models),
+            workers=workers,
+            reads_headers=True,
+        )
+        self.inputs = self._declared("get_input_types") or {REQUEST: DOCUMENT}
+        self.outputs = self._declared("get_output_types") or {RESPONSE: DOCUMENT}
+        self._takes_tensors = "kserve" in sys.modules and any(
+            _TENSOR_CLASSES.search(_source(kind)) for kind in type(model).__mro__ if _is_own(kind)
+        )
+
+    @property
+    def health(self) -> Callable[[], object]:
+        return self._own("healthy") or (lambda: self._model.ready)
+
+    def set_up(self) -> None:
+        model = self._model
+        has_engine = getattr(model, "engine", False)
+        if not (getattr(model, "ready", False) or has_engine):
+            self.calls.finished(model.load())
+            model.ready = True
+        if start := self._own("start"):
+            self.calls.finished(start())
+        if has_engine:
+            self.calls.loop.start(model.start_engine(), self._on_engine_error)
+
+    async def serve(self, exchanges: list[Exchange]) -> None:
+        for exchange in exchanges:
+            try:
+                self._answer(exchange, await self._infer(exchange))
+            except Exception as error:
+                exchange.fail(error)
+
+    def stop(self) -> None:
+        for name in ("stop_engine", "stop"):
+            if hook := self._own(name):
+                self.calls.finished(hook())
+
+    async def _infer(self, exchange: Exchange) -> Any:
+        model, explains = self._model, v1.is_explanation(exchange)
+        if not getattr(model, "ready", True):
+            raise Refusal(503, f"Model with name {model.name} is not ready.")
+        value = self._payload(exchange)
+        if whole := self._own("__call__"):
+            verb = {"verb": sys.modules["kserve.model"].InferenceVerb.EXPLAIN} if explains else {}
+            result = await self._call(functools.partial(whole, **verb), value, exchange, 2)
+            if isinstance(result, tuple):
+                result, headers = result
+                exchange.reply_headers.update(headers or {})
+            return result
+        if hook := self._own("preprocess"):
+            value = await self._call(hook, value, exchange, 2)
+        v1.validate(value)
+        if hook := self._own("validate"):
+            value = await self._call(hook, value, exchange, 1)
+        if not (hook := getattr(model, "explain" if explains else "predict", None)):
+            raise Refusal(501, f"{type(model).__name__} has no explain")
+        value = await self._call(hook, value, exchange, 2 if explains else 3)
+        if hook := self._own("postprocess"):
+            value = await self._call(hook, value, exchange, 3)
+        return value
+
+    async def _call(self, hook: Any, value: Any, exchange: Exchange, most: int) -> Any:
+        """With as many arguments as it takes, since that has changed twice."""
+        if not getattr(self._model, "required_response_headers", False):
+            most = min(most, 2)
+        arguments = (value, exchange.headers, exchange.reply_headers)
+        return await self.calls.result(hook(*arguments[: min(most, _arity(hook))]))
+
+    def _payload(self, exchange: Exchange) -> Any:
+        if exchange.is_http and not _JSON_TYPES.match(exchange.headers.get("content-type", "")):
+            try:
+                return exchange.document()
+            except Exception:  # an image, say, which KServe hands over as it came
+                return exchange.body
+        if exchange.is_whole or not self._takes_tensors:
+            return v1.payload(exchange)
+        kserve, header = sys.modules["kserve"], exchange.task.header
+        inputs = []
+        for name, array in exchange.inputs.items():
+            flat = array.reshaped((array.values.size,))
+            data = documents.to_value(flat, None, as_list=True, as_array=False)
+            inputs.append(kserve.InferInput(name, list(array.shape), array.datatype, data=data))
+        return kserve.InferRequest(
+            self._model.name, inputs, header.request_id or None, parameters=dict(header.parameters)
+        )
+
+    def _answer(self, exchange: Exchange, result: Any) -> None:
+        if type(result).__name__ == "InferResponse" and exchange.is_http:
+            result = result.to_rest()
+            result = result[0] if isinstance(result, tuple) else result
+        elif type(result).__name__ == "InferResponse":
+            result = {output.name: _values(output) for output in result.outputs}
+        elif isinstance(result, bytes | str):
+            result = Ready(result if isinstance(result, bytes) else result.encode())
+        exchange.answer(result)
+
+    def _own(self, name: str) -> Any:
+        """The hook, unless the model only inherits it from the library."""
+        owner = next((kind for kind in type(self._model).__mro__ if name in vars(kind)), None)
+        return getattr(self._model, name) if owner and _is_own(owner) else None
+
+    def _declared(self, name: str) -> dict[str, Field]:
+        hook = self._own(name)
+        return {
+            tensor["name"]: Field(tensor["datatype"], tuple(tensor["shape"]))
+            for tensor in (self.calls.finished(hook()) if hook else ())
+        }
+
+    def _on_engine_error(self, error: BaseException) -> None:
+        self._model.ready = False
+        self._log(logging.ERROR, f"start_engine failed:\n{model_traceback(error)}")
+
+
+def _is_own(kind: type) -> bool:
+    return not kind.__module__.startswith((*_LIBRARIES, "builtins", "abc"))
+
+
+def _source(kind: type) -> str:
+    try:
+        return inspect.getsource(kind)
+    except (OSError, TypeError):
+        return ""
+
+
+@functools.lru_cache(maxsize=64)
+def _arity(hook: Callable[..., Any]) -> int:
+    kinds = [parameter.kind for parameter in inspect.signature(hook).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return 3
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+
+
+def _values(output: Any) -> Any:
+    values = output.as_numpy()
+    return np.asarray(values, object) if output.datatype == BYTES else values

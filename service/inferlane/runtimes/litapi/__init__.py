@@ -1,0 +1,1 @@
+"""The `litserve` backend: hosts a `LitAPI`."""

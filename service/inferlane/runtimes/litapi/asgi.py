@@ -1,0 +1,102 @@
+"""Shows an exchange to FastAPI, for the parts of a script that are written against it."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+from urllib.parse import unquote
+
+from fastapi import Depends, FastAPI, Request, Response
+
+from inferlane.runtimes.hosted import documents
+from inferlane.runtimes.hosted.exchange import Exchange, Ready
+from inferlane.runtimes.hosted.refusals import Refusal
+
+Message = MutableMapping[str, Any]
+
+_TAKEN = "inferlane.taken"
+
+
+class Gate:
+    """A route with these dependencies and this type of payload, which does nothing but take it."""
+
+    def __init__(self, path: str, *, guard: Any = None, annotation: Any = None) -> None:
+        async def take(connection: Request, request: Any = None) -> Response:
+            connection.scope[_TAKEN].append(request)
+            return Response()
+
+        kinds = {"connection": Request, **({"request": annotation} if annotation else {})}
+        vars(take)["__signature__"] = inspect.Signature(
+            [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind)
+                for name, kind in kinds.items()
+            ]
+        )
+        self._path = path
+        self._app = FastAPI(openapi_url=None)
+        dependencies = [Depends(guard)] if guard else []
+        self._app.add_api_route(
+            "/{_:path}", take, methods=["GET", "POST", "OPTIONS"], dependencies=dependencies
+        )
+
+    async def admit(self, exchange: Exchange) -> Any:
+        """The payload. Raises Refusal, with what FastAPI would have answered."""
+        taken: list[Any] = []
+        scope = {**scope_of(exchange, self._path), _TAKEN: taken}
+        answer = await _collect(self._app, scope, receiver(exchange))
+        if taken:
+            return taken[0]
+        headers = {name: value for name, value in answer.headers if not name.startswith("content-")}
+        raise Refusal(answer.status, json.loads(answer.body or b"{}").get("detail"), headers)
+
+
+async def rendered(response: Response, exchange: Exchange, path: str) -> Ready:
+    return await _collect(response, scope_of(exchange, path), receiver(exchange))
+
+
+async def form(exchange: Exchange) -> Any:
+    return await Request(scope_of(exchange, ""), receiver(exchange)).form()
+
+
+def scope_of(exchange: Exchange, own_path: str) -> Message:
+    path, _, query = (exchange.path or own_path).partition("?")
+    headers = dict(exchange.headers)
+    if not exchange.is_http:
+        headers["content-type"] = documents.JSON_TYPE
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "http_version": "1.1",
+        "scheme": "http",
+        "method": exchange.method or "POST",
+        "path": unquote(path),
+        "query_string": query.encode(),
+        "headers": [(k.encode(), v.encode("latin-1", "replace")) for k, v in headers.items()],
+        "client": exchange.peer,
+    }
+
+
+def receiver(exchange: Exchange) -> Callable[[], Awaitable[Message]]:
+    is_read = False
+
+    async def receive() -> Message:
+        nonlocal is_read
+        if is_read:  # what would come next is the client's leaving
+            await asyncio.Event().wait()
+        is_read = True
+        body = exchange.body if exchange.is_whole else documents.dumps(exchange.document())
+        return {"type": "http.request", "body": body}
+
+    return receive
+
+
+async def _collect(app: Any, scope: Message, receive: Callable[[], Awaitable[Message]]) -> Ready:
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    await app(scope, receive, send)
+    headers = tuple((k.decode("latin-1"), v.decode("latin-1")) for k, v in sent[0]["headers"])
+    return Ready(b"".join(part.get("body", b"") for part in sent[1:]), sent[0]["status"], headers)

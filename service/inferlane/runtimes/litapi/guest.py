@@ -1,0 +1,229 @@
+"""Implements `Guest` for one `LitAPI`."""
+
+import asyncio
+import functools
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from fastapi import Response
+from pydantic import TypeAdapter
+
+from inferlane.core.hosting import Plan
+from inferlane.runtimes.base import Config, Instance, Services
+from inferlane.runtimes.hosted import documents, script
+from inferlane.runtimes.hosted.calls import Calls
+from inferlane.runtimes.hosted.exchange import DOCUMENT, REQUEST, RESPONSE, Exchange
+from inferlane.runtimes.hosted.refusals import Refusal
+from inferlane.runtimes.litapi import asgi, openai, payloads
+from inferlane.runtimes.litapi.capture import Hosted, capture
+from inferlane.runtimes.litapi.observers import Observers
+from inferlane.runtimes.litapi.pipeline import Pipeline, Turn
+
+_CHAT, _EMBEDDING = "OpenAISpec", "OpenAIEmbeddingSpec"
+_REQUEST_CLASSES = {_CHAT: "ChatCompletionRequest", _EMBEDDING: "EmbeddingRequest"}
+
+
+class LitGuest:
+    error_key = "detail"
+
+    _pipeline: Pipeline
+
+    def __init__(self, instance: Instance, services: Services, config: Config) -> None:
+        script.enter_folder(instance)
+        script.set_arguments(instance, config)
+        self._instance = instance
+        self._all = capture(
+            Path(instance.file), config, functools.partial(services.log, logging.WARNING)
+        )
+        hosted: Hosted = script.chosen(self._all, config)
+        self._hosted, api = hosted, hosted.api
+        self.calls = Calls(instance.name, overlap=bool(api.enable_async))
+        self.streams = bool(api.stream)
+        self._observers = Observers(hosted, services.log)
+        self._max_batch = int(hosted.setting("max_batch_size"))
+        self._style, self._classes = _style_of(hosted.spec)
+        request_type = payloads.annotations(api.decode_request)[0]
+        if self._style:
+            request_type = getattr(self._classes, _REQUEST_CLASSES[self._style])
+        self._payloads = payloads.Payloads(request_type, hosted.path, self.calls)
+        response_type = payloads.annotations(api.encode_response)[1]
+        is_modelled = payloads.is_model(response_type) and not (self.streams or self._style)
+        self._response_model = TypeAdapter(response_type) if is_modelled else None
+        fields = {} if self._style else payloads.fields_of(request_type)
+        self.inputs = fields or {REQUEST: DOCUMENT}
+        modelled = payloads.fields_of(response_type) if fields and is_modelled else {}
+        self.outputs = modelled or {RESPONSE: DOCUMENT}
+        guard = _guard_of(hosted)
+        self._guard = asgi.Gate(hosted.path, guard=guard) if guard else None
+        self.plan = self._plan()
+        self._active = 0
+
+    @property
+    def health(self) -> Callable[[], object] | None:
+        hook: Callable[[], object] | None = getattr(self._hosted.api, "health", None)
+        return None if getattr(hook, "__module__", "") == "litserve.api" else hook
+
+    def set_up(self) -> None:
+        api, device = self._hosted.api, self._device()
+        os.environ["LITSERVE_WORKER_ID"] = self._instance.name.rpartition("_")[2]
+        self._observers.start()
+        self._observers.of_api("on_before_setup")
+        self.calls.finished(api.setup(device))
+        api.device = device
+        self._observers.of_api("on_after_setup")
+        if api.enable_async and api._spec:
+            api._spec = api._spec.as_async()
+        notify = self._observers.of_api
+        self._pipeline = Pipeline(api, self.calls, notify, batches=self._max_batch > 1)
+
+    async def serve(self, exchanges: list[Exchange]) -> None:
+        turns, served = [], 0
+        for exchange in exchanges:
+            try:
+                if made := await self._turns(exchange):
+                    turns += made
+                    served += 1
+                    self._active += 1
+                    tracked = self._hosted.arguments.get("track_requests")
+                    active = self._active if tracked else None
+                    self._observers.of_server("on_request", active_requests=active)
+            except Exception as error:
+                exchange.fail(error)
+        if self.calls.overlap and self.streams and (task := asyncio.current_task()):
+            cancel = functools.partial(task.get_loop().call_soon_threadsafe, task.cancel)
+            exchanges[0].task.on_cancel(cancel)  # its generator may be waiting for long
+        try:
+            for start in range(0, len(turns), self._max_batch):
+                await self._pipeline.run(turns[start : start + self._max_batch])
+        finally:
+            self._active -= served
+            for _ in range(served):
+                self._observers.of_server("on_response")
+
+    def stop(self) -> None:
+        self._observers.stop()
+
+    async def _turns(self, exchange: Exchange) -> list[Turn]:
+        arguments = self._hosted.arguments
+        if self._guard:
+            await self.calls.result(self._guard.admit(exchange))
+        if exchange.method in ("GET", "OPTIONS"):
+            exchange.answer(self._information() if exchange.method == "GET" else {})
+            return []
+        if 0 < arguments["timeout"] < monotonic() - exchange.task.header.arrived:
+            raise Refusal(504, "Request timed out")
+        if (limit := arguments.get("max_payload_size")) and exchange.nbytes > limit:
+            raise Refusal(413, "Payload too large")
+        payload = await self._payloads.read(exchange)
+        if self._style == _CHAT:
+            return openai.chat_turns(exchange, payload, self._classes)
+        finish = functools.partial(self._answer, exchange)
+        if self._style == _EMBEDDING:
+            count = openai.embedding_count(payload, batches=self._max_batch > 1)
+
+            async def finish_embedding(output: Any) -> None:
+                exchange.answer(openai.embeddings(payload, count, output))
+
+            return [Turn(payload.model_copy(), _Reply(exchange, finish_embedding))]
+        if self.streams:
+            finish = functools.partial(exchange.emit, framed=self._framed)
+        return [Turn(payload, _Reply(exchange, finish))]
+
+    async def _answer(self, exchange: Exchange, output: Any) -> None:
+        if isinstance(output, Response):
+            output = await self.calls.result(asgi.rendered(output, exchange, self._hosted.path))
+        elif self._response_model:
+            output = self._response_model.validate_python(output, from_attributes=True)
+            output = self._response_model.dump_python(output, mode="json", by_alias=True)
+        exchange.answer(output)
+
+    def _framed(self, item: Any) -> bytes:
+        try:
+            item = self._hosted.api.format_encoded_response(item)
+        except TypeError:
+            if not isinstance(item, dict):  # or else it holds an array
+                raise
+        if isinstance(item, str):
+            return item.encode()
+        return (
+            bytes(item) if isinstance(item, bytes | memoryview) else documents.dumps(item) + b"\n"
+        )
+
+    def _device(self) -> str | list[str]:
+        instance, devices = self._instance, self._hosted.devices
+        wanted = f"cuda:{instance.device_id}" if instance.kind == "GPU" else "mps:0"
+        default = [wanted if instance.kind == "GPU" else "cpu"]
+        device = next((listed for listed in devices if listed[0] == wanted), default)
+        return device[0] if len(device) == 1 else device
+
+    def _plan(self) -> Plan:
+        hosted, arguments = self._hosted, self._hosted.arguments
+        routes = [("POST", hosted.path), *([("OPTIONS", hosted.path)] if self._style else [])]
+        if hosted.position == 0:
+            routes.append(("GET", arguments.get("info_path", "/info")))
+        firsts = [devices[0] for devices in hosted.devices]
+        gpus = tuple(int(device[5:]) for device in firsts if device.startswith("cuda:"))
+        return Plan(
+            tuple(routes),
+            arguments.get("healthcheck_path", "/health"),
+            siblings=tuple(other.path for other in self._all),
+            workers=hosted.workers,
+            gpus=gpus if gpus or arguments["accelerator"] == "cuda" else None,
+            max_batch=self._max_batch,
+            batch_delay=float(hosted.setting("batch_timeout")),
+            reads_headers=self._guard is not None,
+        )
+
+    def _information(self) -> dict[str, Any]:
+        arguments = self._hosted.arguments
+        server = {
+            "devices": getattr(self._hosted.server, "devices", None),
+            "workers_per_device": arguments["workers_per_device"],
+            "timeout": arguments["timeout"],
+            "stream": {other.path: other.api.stream for other in self._all},
+            "max_payload_size": arguments.get("max_payload_size"),
+            "track_requests": arguments.get("track_requests", False),
+        }
+        return {"model": arguments.get("model_metadata"), "server": server}
+
+
+class _Reply:
+    """Implements `Sink`."""
+
+    def __init__(self, exchange: Exchange, take: Callable[[Any], Awaitable[None]]) -> None:
+        self._exchange = exchange
+        self._take = take
+
+    def is_over(self) -> bool:
+        return self._exchange.is_over()
+
+    async def take(self, output: Any) -> None:
+        await self._take(output)
+
+    async def end(self) -> None:
+        self._exchange.end()
+
+    def fail(self, error: BaseException) -> None:
+        self._exchange.fail(error)
+
+
+def _style_of(spec: Any) -> tuple[str, Any]:
+    """Which of OpenAI's APIs a spec speaks, and the module that has its classes."""
+    for kind in type(spec).__mro__:
+        if kind.__name__ in _REQUEST_CLASSES and kind.__module__.startswith("litserve."):
+            return kind.__name__, sys.modules[kind.__module__]
+    return "", None
+
+
+def _guard_of(hosted: Hosted) -> Any:
+    """LitServer's own choice between `authorize` and the API key, which a subclass may change."""
+    choose = hosted.server.setup_auth
+    guard = choose(hosted.api) if inspect.signature(choose).parameters else choose()
+    is_open = (guard.__module__, getattr(guard, "__name__", "")) == ("litserve.server", "no_auth")
+    return None if is_open else guard
