@@ -59,6 +59,7 @@ class Exchange:
             and terms.inputs.get(REQUEST, DOCUMENT) == DOCUMENT
         )
         self.reply_headers: dict[str, str] = {}
+        self.error_extras: Callable[[Refusal], dict[str, Any]] = lambda refusal: {}
         self._terms = terms
         self._begun = self._ended = False
 
@@ -144,7 +145,8 @@ class Exchange:
         if self._begun:
             body = framed(refusal).decode() if framed else ""
         else:
-            body = documents.dumps({self._terms.error_key: refusal.detail}).decode()
+            fields = {self._terms.error_key: refusal.detail, **self.error_extras(refusal)}
+            body = documents.dumps(fields).decode()
             refusal.headers["content-type"] = JSON_TYPE
         self._refuse(refusal, body)
 

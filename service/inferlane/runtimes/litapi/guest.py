@@ -111,6 +111,8 @@ class LitGuest:
 
     async def _turns(self, exchange: Exchange) -> list[Turn]:
         arguments = self._hosted.arguments
+        if self._style:
+            exchange.error_extras = openai.error_fields
         if self._guard:
             await self.calls.result(self._guard.admit(exchange))
         if exchange.method in ("GET", "OPTIONS"):

@@ -95,7 +95,7 @@ class _Choice:
             await completion.finish()
 
     def fail(self, error: BaseException) -> None:
-        self._completion.exchange.fail(error, _error_event)
+        self._completion.exchange.fail(error, lambda refusal: _event(error_fields(refusal)))
 
     def message(self) -> dict[str, Any]:
         content = "".join(self._texts)
@@ -106,9 +106,12 @@ def _event(document: Any) -> bytes:
     return b"data: " + documents.dumps(document) + b"\n\n"
 
 
-def _error_event(refusal: Refusal) -> bytes:
-    error = {"message": refusal.detail, "type": "internal", "param": None, "code": "internal_error"}
-    return _event({"error": error})
+def error_fields(refusal: Refusal) -> dict[str, Any]:
+    """Where OpenAI's clients look for the cause."""
+    detail = refusal.detail
+    message = detail if isinstance(detail, str) else documents.dumps(detail).decode()
+    kind = "internal" if refusal.status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 def embedding_count(request: Any, *, batches: bool) -> int:
