@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import uvloop
 
+from inferlane.api.access import Access
 from inferlane.api.log_settings import LogSettings
 from inferlane.api.service import Service
 from inferlane.api.shared_memory import Regions
+from inferlane.api.tls import Tls
 from inferlane.core.allocator import keep_large_blocks
 from inferlane.core.errors import StartupError
 from inferlane.grpc_api.server import GrpcServer
@@ -62,6 +64,9 @@ class Settings:
     grpc_forward: re.Pattern[str] | None = None
     http_forward: re.Pattern[str] | None = None
     http_max_input_bytes: int | None = None
+    access: Access | None = None
+    grpc_tls: Tls | None = None
+    http_tls: Tls | None = None  # also of the metrics port
     exit_timeout: float = 30.0
     stream_stall_timeout: float = 60.0
     launcher: Launcher = field(default_factory=Launcher)
@@ -72,7 +77,7 @@ class Server:
     """`async with` listens and later stops; `load` makes it ready."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         options = LoadOptions(
             Hardware(settings.count_gpus(), settings.cpu_fallback),
             settings.strict_outputs,
@@ -85,7 +90,8 @@ class Server:
         )
         self.repository = Repository(settings.control, settings.launcher, options)
         settings.logs.watch(self.repository.pool.facilities.verbose.set)
-        self._service = Service(self.repository, Regions(settings.allow_client_shm), settings.logs)
+        regions = Regions(settings.allow_client_shm)
+        self._service = Service(self.repository, regions, settings.logs, settings.access)
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self.metrics: Address | None = None
         self.grpc: Address | None = None
@@ -95,17 +101,22 @@ class Server:
 
     async def __aenter__(self) -> "Server":
         # Before the models load, so that a port in use is found at once and probes are answered.
-        settings = self._settings
+        settings = self.settings
         async with contextlib.AsyncExitStack() as exits:
             stall = settings.stream_stall_timeout
             if settings.http:
                 bodies = Bodies(settings.http_max_input_bytes, stall)
-                http = HttpServer(self._service, settings.http_forward, bodies)
+                http = HttpServer(self._service, settings.http_forward, bodies, settings.http_tls)
                 exits.push_async_callback(http.stop)
                 self.http = await _listen("HTTP", http.start, settings.http)
                 self._drains.append(http.drain)
             if settings.metrics:
-                metrics = MetricsServer(self.repository, cpu_metrics=settings.cpu_metrics)
+                metrics = MetricsServer(
+                    self.repository,
+                    settings.access,
+                    settings.http_tls,
+                    cpu_metrics=settings.cpu_metrics,
+                )
                 exits.push_async_callback(metrics.stop)
                 try:
                     self.metrics = await _listen("metrics", metrics.start, settings.metrics)
@@ -115,7 +126,7 @@ class Server:
                     _log.warning("serving without metrics: %s", error)
             exits.push_async_callback(lambda: self.repository.close(max(self._time_left(), 0.5)))
             if settings.grpc:
-                grpc = GrpcServer(self._service, settings.grpc_forward, stall)
+                grpc = GrpcServer(self._service, settings.grpc_forward, stall, settings.grpc_tls)
                 self.grpc = await _listen("gRPC", grpc.start, settings.grpc)
                 self._drains.append(grpc.stop)
             exits.push_async_callback(self._drain)
@@ -123,20 +134,20 @@ class Server:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._deadline = time.monotonic() + self._settings.exit_timeout * 0.95
+        self._deadline = time.monotonic() + self.settings.exit_timeout * 0.95
         self.repository.begin_closing()
         await self._exits.aclose()
 
     async def load(self) -> None:
         failed = await self.repository.load_initial()
-        if failed and self._settings.exit_on_error:
+        if failed and self.settings.exit_on_error:
             raise StartupError(
                 f"failed to load {', '.join(failed)}; the log above says why. "
                 "With --exit-on-error=false the other models are served"
             )
 
     async def _drain(self) -> None:
-        reserve = min(self._settings.exit_timeout / 4, 2.0)  # for `finalize`
+        reserve = min(self.settings.exit_timeout / 4, 2.0)  # for `finalize`
         await asyncio.gather(
             *(drain(max(self._time_left() - reserve, 0)) for drain in self._drains)
         )

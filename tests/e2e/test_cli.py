@@ -120,10 +120,10 @@ def test_tuning_flags_share_one_warning_and_harmless_values_pass(serve):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--grpc-use-ssl"], "--grpc-use-ssl=true is not supported"),
-        (["--grpc-use-ssl", "1"], "--grpc-use-ssl=1 is not supported"),
-        (["--grpc-server-key=key.pem"], "--grpc-server-key=key.pem is not supported"),
-        (["--http-restricted-api=health:k=v"], "--http-restricted-api=health:k=v is not"),
+        (["--grpc-use-ssl"], "TLS needs --grpc-server-cert and --grpc-server-key"),
+        (["--reuse-grpc-port", "1"], "--reuse-grpc-port=1 is not supported"),
+        (["--grpc-server-key=key.pem"], "the gRPC certificates need --grpc-use-ssl"),
+        (["--http-restricted-api=health:k=v"], "restrict calls with --auth-token-file"),
         (["--load-model=add"], "--load-model needs --model-control-mode=explicit"),
         (["--grpc-prot=1"], "--grpc-port"),
         (["--grpc-port=70000"], "0<=x<=65535"),
@@ -143,8 +143,9 @@ def test_an_empty_host_is_refused():
 
 
 def test_a_security_flag_in_the_environment_is_refused_too(repository):
-    log = refusal(repository.path, env={"INFERLANE_GRPC_USE_SSL": "true"})
-    assert "--grpc-use-ssl=true is not supported" in log
+    log = refusal(repository.path, env={"INFERLANE_GRPC_RESTRICTED_PROTOCOL": "health:k=hush"})
+    assert "--grpc-restricted-protocol is not supported" in log
+    assert "hush" not in log
 
 
 def test_a_repository_is_required():

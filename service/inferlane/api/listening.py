@@ -2,14 +2,16 @@
 
 from aiohttp import web
 
+from inferlane.api.tls import Tls, following
 from inferlane.core.errors import StartupError
 
 
-async def listen(runner: web.BaseRunner, host: str, port: int, kind: str) -> int:
+async def listen(runner: web.BaseRunner, host: str, port: int, kind: str, tls: Tls | None) -> int:
     """Returns the port. `kind` is the word that its flags start with."""
     await runner.setup()
+    context = following(tls) if tls else None
     try:
-        await web.TCPSite(runner, host, port, backlog=1024).start()
+        await web.TCPSite(runner, host, port, backlog=1024, ssl_context=context).start()
     except OSError as error:
         flag = f"--{kind.lower()}"
         raise StartupError(

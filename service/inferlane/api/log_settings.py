@@ -81,9 +81,12 @@ class LogSettings(logging.Formatter):
         is_utc = self.values["log_format"] == "ISO8601"
         moment = (time.gmtime if is_utc else time.localtime)(record.created)
         clock = time.strftime(FORMATS[self.values["log_format"]], moment)
-        model = f"[{record.model}] " if hasattr(record, "model") else ""
-        prefix = f"{clock}.{int(record.msecs):03d}{'Z' * is_utc} {record.levelname:<7} {model}"
-        return "\n".join(plain(prefix + line) for line in super().format(record).split("\n"))
+        model = f"[{plain(record.model)}] " if hasattr(record, "model") else ""
+        stamp = f"{clock}.{int(record.msecs):03d}{'Z' * is_utc}"
+        text = super().format(record).split("\n")
+        lines = (plain(f" {record.levelname:<7} {model}{line}") for line in text)
+        # Only the first line has the time, so text with a line break cannot pass for a record.
+        return stamp + f"\n{' ' * len(stamp)}".join(lines)
 
     def _apply(self) -> None:
         verbose = self.values["log_verbose_level"] > 0

@@ -8,9 +8,13 @@ from typing import Any, NoReturn
 
 from inferlane import __version__
 from inferlane.api import statistics
+from inferlane.api.access import Access
+from inferlane.api.interception import intercepted
 from inferlane.api.log_settings import LogSettings
 from inferlane.api.shared_memory import Regions
 from inferlane.core.errors import Code, InferenceError, invalid, printable
+from inferlane.core.redaction import redacted
+from inferlane.core.request import Catalog
 from inferlane.core.spec import ModelSpec, TensorSpec
 from inferlane.repository.entry import State
 from inferlane.repository.overrides import FILE_PREFIX
@@ -32,8 +36,13 @@ _NO_CUDA_MEMORY = "inferlane does not support CUDA shared memory; use system sha
 
 
 class Service:
-    def __init__(self, repository: Repository, regions: Regions, logs: LogSettings) -> None:
+    def __init__(
+        self, repository: Repository, regions: Regions, logs: LogSettings, access: Access | None
+    ) -> None:
         self.repository = repository
+        self.access = access
+        # Where clients' requests find their models.
+        self.catalog: Catalog = intercepted(repository, access.withhold) if access else repository
         self.regions = regions
         self.logs = logs
 
@@ -75,9 +84,12 @@ class Service:
 
     async def index(self, repository_name: str, ready: bool) -> list[dict[str, str]]:
         _refuse_repository_name(repository_name)
+        statuses = await self.repository.index()
+        if self.access and not self.access.caller_may_control():
+            statuses = [s._replace(reason=redacted(s.reason.partition("\n")[0])) for s in statuses]
         return [
             {key: printable(value) for key, value in status._asdict().items() if value}
-            for status in await self.repository.index()
+            for status in statuses
             if status.state is State.READY or not ready
         ]
 

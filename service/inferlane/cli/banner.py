@@ -33,15 +33,16 @@ async def show(server: Server) -> None:
         table.add_row(plain(name), version, state or "not loaded", plain(details), style=style)
     console.print(table if statuses else "\nThe repository has no models.\n")
 
-    lines = []
+    settings, lines = server.settings, []
+    scheme = "https" if settings.http_tls else "http"
     if server.grpc:
-        lines.append(f"gRPC  {server.grpc}")
+        lines.append(f"gRPC  {server.grpc}{' (TLS)' if settings.grpc_tls else ''}")
     if server.http:
-        lines.append(f"HTTP  http://{server.http}/v2/health/ready")
+        lines.append(f"HTTP  {scheme}://{server.http}/v2/health/ready")
     if server.metrics:
-        lines.append(f"Stats http://{server.metrics}/metrics")
+        lines.append(f"Stats {scheme}://{server.metrics}/metrics")
     ready = next((status.name for status in statuses if status.state is State.READY), None)
-    if server.grpc and ready:
+    if server.grpc and ready and not (settings.grpc_tls or settings.access):
         body = shlex.quote(json.dumps({"name": ready}))
         lines.append(
             f"Try   grpcurl -plaintext -d {body} {server.grpc} {SERVICE_NAME}/ModelMetadata"

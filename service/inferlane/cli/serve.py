@@ -1,5 +1,6 @@
 """`inferlane serve`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from inferlane.api.log_settings import LogSettings
-from inferlane.cli import serve_flags, sources, triton_flags
+from inferlane.cli import access_flags, serve_flags, sources, triton_flags
 from inferlane.cli.options import Command
 from inferlane.core import hosting
 from inferlane.core.errors import StartupError
@@ -48,10 +49,17 @@ def serve(path: str | None, **options: Any) -> None:
 
     is_polled = options["model_control_mode"] == "poll"
     try:
+        guards = _guards(options)
         with sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths:
-            app.run(_settings(paths, logs, options), banner.show)
+            app.run(replace(_settings(paths, logs, options), **guards), banner.show)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _guards(options: dict[str, Any]) -> dict[str, Any]:
+    """Read before any download, so that a mistake is found at once."""
+    tls = {f"{kind}_tls": each for kind, each in access_flags.read_tls(options).items()}
+    return {"access": access_flags.read_access(options), **tls}
 
 
 def _open_log(options: dict[str, Any]) -> LogSettings:

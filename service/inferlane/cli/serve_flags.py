@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from inferlane.cli import triton_flags
+from inferlane.cli import access_flags, triton_flags
 from inferlane.cli.options import Decorator, option, switch
 from inferlane.cli.sources import Source
 
@@ -190,6 +190,6 @@ _LOG = [
 
 def declare(command: Callable[..., None]) -> Callable[..., None]:
     command = triton_flags.declare(command)
-    for flag in reversed([*_MODELS, *_NETWORK, *_LOG]):
+    for flag in reversed([*_MODELS, *_NETWORK, *access_flags.FLAGS, *_LOG]):
         command = flag(command)
     return command

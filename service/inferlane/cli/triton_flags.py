@@ -34,11 +34,6 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     "allow-sagemaker": OFF,
     "allow-vertex-ai": OFF,
     "grpc-restricted-protocol": (),
-    "grpc-root-cert": (),
-    "grpc-server-cert": (),
-    "grpc-server-key": (),
-    "grpc-use-ssl": OFF,
-    "grpc-use-ssl-mutual": OFF,
     "http-restricted-api": (),
     "model-namespacing": OFF,
     "reuse-grpc-port": OFF,
@@ -60,6 +55,11 @@ def review(options: Mapping[str, Any]) -> None:
 
     for flag, harmless in _REFUSED.items():
         for value in given(flag):
+            if "restricted" in flag:  # its value is a secret
+                raise click.UsageError(
+                    f"--{flag} is not supported; restrict calls with --auth-token-file and "
+                    "--control-token-file"
+                )
             if value.lower() not in harmless:
                 raise click.UsageError(
                     f"--{flag}={value} is not supported, and the server will not run without "

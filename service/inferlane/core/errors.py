@@ -64,7 +64,7 @@ def invalid(message: str) -> InferenceError:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as a client may see it: type and text, without the traceback."""
+    """An exception's type and text, without the traceback."""
     try:
         text = str(error)
     except Exception:

@@ -13,9 +13,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from inferlane.api.inference import MAX_REQUEST_BYTES
 from inferlane.api.service import Service
+from inferlane.api.tls import Tls
 from inferlane.core.errors import InferenceError, StartupError
 from inferlane.grpc_api import reflection
+from inferlane.grpc_api.credentials import credentials
 from inferlane.grpc_api.gateway import Gateway
+from inferlane.grpc_api.guard import Guard
 from inferlane.grpc_api.health import Health
 from inferlane.grpc_api.requests import undecodable
 from inferlane.grpc_api.servicer import Fields, Servicer
@@ -44,14 +47,20 @@ _OPTIONS = (
 
 class GrpcServer:
     def __init__(
-        self, service: Service, forward_pattern: re.Pattern[str] | None, stall_seconds: float
+        self,
+        service: Service,
+        forward_pattern: re.Pattern[str] | None,
+        stall_seconds: float,
+        tls: Tls | None,
     ) -> None:
         self._service = service
         self._repository = service.repository
-        self._gateway = Gateway(service.repository, service.regions, forward_pattern, stall_seconds)
+        self._gateway = Gateway(service.catalog, service.regions, forward_pattern, stall_seconds)
         self._streams: set[InferenceStream] = set()
         self._stopping = asyncio.Event()
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._tls = tls
+        guards = [Guard(service.access)] if service.access else []
+        self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
@@ -62,7 +71,10 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(health, server)  # type: ignore[arg-type]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
-            port = server.add_insecure_port(address)
+            if self._tls:
+                port = server.add_secure_port(address, credentials(self._tls))
+            else:
+                port = server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(
                 f"cannot listen for gRPC on {address}: the port is in use, or the address is not "

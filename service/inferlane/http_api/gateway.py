@@ -21,7 +21,7 @@ class Gateway(NamedTuple):
     forward_pattern: re.Pattern[str] | None
 
     def find(self, name: str, version: str) -> Servable:
-        return self.service.repository.find(name, version)
+        return self.service.catalog.find(name, version)
 
     def submit(
         self, http: web.BaseRequest, model: Servable, request: Request, extras: Extras | None = None

@@ -24,7 +24,8 @@ class Route(NamedTuple):
     methods: tuple[str, ...]
     pattern: str
     handler: Handler
-    is_probe: bool = False  # answered while the server stops
+    is_probe: bool = False  # answered while the server stops, and without a token
+    is_control: bool = False
 
 
 Match: TypeAlias = tuple[Route, tuple[str, ...]]
@@ -53,6 +54,12 @@ def _json(call: Callable[..., Awaitable[object]]) -> Handler:
     return handle
 
 
+def _control(
+    methods: tuple[str, ...], pattern: str, call: Callable[..., Awaitable[object]]
+) -> Route:
+    return Route(methods, pattern, _json(call), is_control=True)
+
+
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
 _REPOSITORY = r"/v2/repository(?:/([^/]+))?"
 _SYSTEM, _CUDA, _REGION = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/region/([^/]+)"
@@ -69,17 +76,17 @@ _ROUTES = [
     Route(GET, _MODEL, _json(control.model_metadata)),
     Route(GET, f"{_MODEL}/config", _json(control.model_config)),
     Route(GET, f"{_MODEL}/stats", _json(control.statistics)),
-    Route(GET + POST, f"(?:{_MODEL}|/v2)/trace/setting", _json(control.trace_settings)),
-    Route(GET + POST, "/v2/logging", _json(control.log_settings)),
     Route(POST, f"{_REPOSITORY}/index", _json(control.index)),
-    Route(POST, f"{_REPOSITORY}/models/([^/]+)/load", _json(control.load)),
-    Route(POST, f"{_REPOSITORY}/models/([^/]+)/unload", _json(control.unload)),
-    Route(GET, f"{_SYSTEM}(?:{_REGION})?/status", _json(control.region_status)),
-    Route(POST, f"{_SYSTEM}{_REGION}/register", _json(control.register_region)),
-    Route(POST, f"{_SYSTEM}(?:{_REGION})?/unregister", _json(control.unregister_region)),
-    Route(GET, f"{_CUDA}(?:{_REGION})?/status", _json(control.cuda_region_status)),
-    Route(POST, f"{_CUDA}{_REGION}/register", _json(control.register_cuda_region)),
-    Route(POST, f"{_CUDA}(?:{_REGION})?/unregister", _json(control.unregister_cuda_region)),
+    _control(GET + POST, f"(?:{_MODEL}|/v2)/trace/setting", control.trace_settings),
+    _control(GET + POST, "/v2/logging", control.log_settings),
+    _control(POST, f"{_REPOSITORY}/models/([^/]+)/load", control.load),
+    _control(POST, f"{_REPOSITORY}/models/([^/]+)/unload", control.unload),
+    _control(GET, f"{_SYSTEM}(?:{_REGION})?/status", control.region_status),
+    _control(POST, f"{_SYSTEM}{_REGION}/register", control.register_region),
+    _control(POST, f"{_SYSTEM}(?:{_REGION})?/unregister", control.unregister_region),
+    _control(GET, f"{_CUDA}(?:{_REGION})?/status", control.cuda_region_status),
+    _control(POST, f"{_CUDA}{_REGION}/register", control.register_cuda_region),
+    _control(POST, f"{_CUDA}(?:{_REGION})?/unregister", control.unregister_cuda_region),
 ]
 
 # KServe's. A script may claim the same paths, and comes first.

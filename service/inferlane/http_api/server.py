@@ -9,10 +9,13 @@ from aiohttp import web
 
 from inferlane.api.listening import listen
 from inferlane.api.service import Service
-from inferlane.core.errors import Code, InferenceError, describe
+from inferlane.api.tls import Tls
+from inferlane.core.errors import Code, InferenceError
+from inferlane.core.redaction import public
 from inferlane.http_api import routes
 from inferlane.http_api.bodies import Bodies
 from inferlane.http_api.gateway import Gateway
+from inferlane.http_api.guard import Handle, guarded
 from inferlane.http_api.script_routes import ScriptRoutes
 from inferlane.http_api.status import HttpError, refusal
 
@@ -28,15 +31,23 @@ _MAX_HEADER_BYTES = 64 << 10  # tokens with many claims pass aiohttp's 8 KB
 
 class HttpServer:
     def __init__(
-        self, service: Service, forward_pattern: re.Pattern[str] | None, bodies: Bodies
+        self,
+        service: Service,
+        forward_pattern: re.Pattern[str] | None,
+        bodies: Bodies,
+        tls: Tls | None,
     ) -> None:
         self._gateway = Gateway(service, bodies, forward_pattern)
         self._scripts = ScriptRoutes(service.repository)
         # aiohttp runs each request in a task of its own.
         self._working: set[asyncio.Task[object]] = set()
         self._draining = False
+        self._tls = tls
+        handle: Handle = self._handle
+        if service.access:
+            handle = guarded(handle, service.access, self._route)
         server = web.Server(
-            self._handle,
+            handle,
             handler_cancellation=True,
             auto_decompress=False,  # it would inflate without a limit
             access_log=None,
@@ -46,7 +57,7 @@ class HttpServer:
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
-        return await listen(self._runner, host, port, "HTTP")
+        return await listen(self._runner, host, port, "HTTP", self._tls)
 
     async def drain(self, grace: float) -> None:
         """Refuse new work, and give what was accepted `grace` seconds. Probes still work."""
@@ -105,7 +116,7 @@ class HttpServer:
         except Exception as error:
             if not isinstance(error, ConnectionError):
                 _log.exception("%s %s failed", http.method, http.path)
-            return refusal(InferenceError(Code.INTERNAL, describe(error)))
+            return refusal(InferenceError(Code.INTERNAL, public(error)))
 
     def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
         if self._draining:

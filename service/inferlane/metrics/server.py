@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
+from inferlane.api.access import CHALLENGE, HEADER, Access, Need
 from inferlane.api.listening import listen
+from inferlane.api.tls import Tls
 from inferlane.metrics import exposition, models
 from inferlane.metrics.machine import Machine, gauge
 from inferlane.repository.repository import Repository
@@ -12,7 +14,11 @@ from inferlane.scheduling.cache import ResponseCache
 
 
 class MetricsServer:
-    def __init__(self, repository: Repository, *, cpu_metrics: bool) -> None:
+    def __init__(
+        self, repository: Repository, access: Access | None, tls: Tls | None, *, cpu_metrics: bool
+    ) -> None:
+        self._access = access
+        self._tls = tls
         self._repository = repository
         self._machine = Machine() if cpu_metrics else None
         app = web.Application()
@@ -22,12 +28,16 @@ class MetricsServer:
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
-        return await listen(self._runner, host, port, "metrics")
+        return await listen(self._runner, host, port, "metrics", self._tls)
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
     async def _scrape(self, request: web.Request) -> web.Response:
+        if self._access and (
+            error := self._access.admit(Need.USE, request.headers.get(HEADER, ""))
+        ):
+            return web.Response(status=401, text=error.message, headers=CHALLENGE)
         body = exposition.render(self._collect())
         return web.Response(body=body, headers={"Content-Type": exposition.CONTENT_TYPE})
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from inferlane.core.errors import Code, InferenceError, LoadError
+from inferlane.core.redaction import redacted
 from inferlane.core.spec import InstanceSpec, ModelSpec
 from inferlane.core.statistics import Statistics
 from inferlane.ipc import messages as m
@@ -204,7 +205,7 @@ class Lane:
             except LoadError as error:
                 self._log(logging.ERROR, f"cannot restart '{self.instance.name}': {error}")
                 self._failures += 1
-                self.broken = f"is down and failed to restart: {error.summary}"
+                self.broken = f"is down and failed to restart: {redacted(error.summary)}"
             else:
                 self._log(logging.INFO, f"restarted '{self.instance.name}'")
                 self._restart = None

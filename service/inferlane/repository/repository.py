@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from inferlane.core.errors import Code, InferenceError, LoadError, StartupError, invalid, suggestion
+from inferlane.core.redaction import redacted
 from inferlane.core.request import Servable
 from inferlane.pool.pool import Pool
 from inferlane.pool.process import Launcher
@@ -284,7 +285,7 @@ def _failed(name: str, failures: Mapping[str, LoadError]) -> InferenceError:
     """The model's own failure, then those of its members. Tracebacks stay in the log and index."""
     causes = [
         ("" if key == name else f"its member '{key}' failed: ")
-        + str(failures[key]).partition("\nTraceback")[0]
+        + redacted(str(failures[key]).partition("\nTraceback")[0])
         for key in sorted(failures, key=lambda key: key != name)
     ]
     return invalid(f"load failed for model '{name}': " + "\n".join(causes))

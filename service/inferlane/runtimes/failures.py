@@ -3,7 +3,8 @@
 import traceback
 from pathlib import Path
 
-from inferlane.core.errors import Code, InferenceError, LoadError, describe
+from inferlane.core.errors import Code, InferenceError, LoadError
+from inferlane.core.redaction import public
 
 _OUR_CODE = str(Path(__file__).parent.parent)
 
@@ -26,4 +27,4 @@ def batch_failure(instance: str, error: BaseException) -> InferenceError:
     prefix = f"Failed to process the request(s) for model '{instance}', message: "
     if isinstance(error, InferenceError):
         return error.prefixed(prefix)
-    return InferenceError(Code.INTERNAL, prefix + describe(error))
+    return InferenceError(Code.INTERNAL, prefix + public(error))

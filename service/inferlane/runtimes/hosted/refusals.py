@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from inferlane.core.errors import InferenceError, describe
+from inferlane.core.errors import InferenceError
+from inferlane.core.redaction import public
 
 # By name, so that none of these packages need be installed.
 _STATUSES = {
@@ -41,4 +42,4 @@ def intended_refusal(error: BaseException) -> Refusal | None:
 
 
 def failure(error: BaseException) -> Refusal:
-    return Refusal(501 if isinstance(error, NotImplementedError) else 500, describe(error))
+    return Refusal(501 if isinstance(error, NotImplementedError) else 500, public(error))
