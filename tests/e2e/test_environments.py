@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sysconfig
 import tarfile
 import venv
@@ -148,7 +149,8 @@ def test_an_environment_that_cannot_be_used_is_explained(server, client, tmp_pat
     make(tmp_path / "env")
     add(server.repository, name, tmp_path / "env")
     message = refusal(client, name)
-    assert f"{tmp_path / 'env'} (EXECUTION_ENV_PATH)" in message
+    assert ".../env (EXECUTION_ENV_PATH)" in message
+    server.wait_for_log(re.escape(f"{tmp_path / 'env'} (EXECUTION_ENV_PATH)"))
     assert cause in message
 
 

@@ -17,7 +17,7 @@ def credentials(tls: Tls) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(
         _configuration(served),
         fetch,  # type: ignore[arg-type]
-        require_client_authentication=served.roots is not None
+        require_client_authentication=served.roots is not None,
     )
 
 
