@@ -2,21 +2,29 @@
 
 import contextlib
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from inferlane_client._base import ModelBase, OpenRequests, SequenceBase, has_outputs, only_model
 from inferlane_client._endpoint import Endpoint, Tls
-from inferlane_client._messages import ModelMetadata, Parameter, Reply
+from inferlane_client._messages import ModelMetadata, Options, Parameter, Reply, Request
 from inferlane_client._outputs import Outputs, Reader
 
 if TYPE_CHECKING:
-    from inferlane_client._grpc_sync import GrpcTransport
+    from inferlane_client._grpc_sync import Duplex, GrpcTransport
     from inferlane_client._http_sync import HttpTransport
 
-_Transport: TypeAlias = "GrpcTransport | HttpTransport"
+
+class _Transport(Protocol):
+    def infer(self, request: Request) -> Reply: ...
+
+    def stream(self, request: Request) -> Generator[Reply, None, None]: ...
+
+    def duplex(self, options: Options) -> "Duplex": ...
+
+    def close(self) -> None: ...
 
 
-def _open(endpoint: Endpoint) -> _Transport:
+def _open(endpoint: Endpoint) -> "GrpcTransport | HttpTransport":
     # Imported late, so that a program loads only the library that it uses.
     if endpoint.is_grpc:
         from inferlane_client._grpc_sync import GrpcTransport
@@ -35,6 +43,7 @@ class RemoteModel(ModelBase):
     """
 
     metadata: ModelMetadata
+    _transport: _Transport
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 import click
 
 from inferlane import __version__
+from inferlane.cli.new import new
 from inferlane.cli.serve import serve
 
 
@@ -12,4 +13,5 @@ def main() -> None:
     """An inference server for Triton model repositories."""
 
 
-main.add_command(serve)
+for command in (new, serve):
+    main.add_command(command)

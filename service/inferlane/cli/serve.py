@@ -8,13 +8,13 @@ import click
 from click.core import ParameterSource
 
 from inferlane.api.log_settings import LogSettings
-from inferlane.cli import access_flags, serve_flags, sources, triton_flags
+from inferlane.cli import access_flags, parent, serve_flags, sources, triton_flags
 from inferlane.cli.options import Command
 from inferlane.core import hosting
 from inferlane.core.errors import StartupError
 
 if TYPE_CHECKING:
-    from inferlane.app import Settings
+    from inferlane.app import Server, Settings
 
 
 @click.command(
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 )
 @click.argument("path", required=False, type=sources.Source())
 @serve_flags.declare
+@click.option("--parent-fd", type=int, hidden=True)
 def serve(path: str | None, **options: Any) -> None:
     """Serve PATH: a model repository, one model's folder, or a LitServe or KServe script.
 
@@ -47,11 +48,18 @@ def serve(path: str | None, **options: Any) -> None:
     from inferlane import app
     from inferlane.cli import banner
 
+    async def on_ready(server: "Server") -> None:
+        await banner.show(server)
+        if options["parent_fd"]:
+            parent.report_ports(options["parent_fd"], server)
+
+    if options["parent_fd"]:
+        parent.stop_with(options["parent_fd"])
     is_polled = options["model_control_mode"] == "poll"
     try:
         guards = _guards(options)
         with sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths:
-            app.run(replace(_settings(paths, logs, options), **guards), banner.show)
+            app.run(replace(_settings(paths, logs, options), **guards), on_ready)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
 

@@ -38,7 +38,7 @@ _RETURNED_FOR_RESCHEDULED = InferenceError(
 
 
 class PythonRuntime:
-    def __init__(self, instance: Instance, services: Services) -> None:
+    def __init__(self, instance: Instance, services: Services, labels_output: bool = True) -> None:
         self._instance = instance
         self._services = services
         self._host = ModelHost(instance, services)
@@ -53,7 +53,7 @@ class PythonRuntime:
         self._loading: Callable[[], AbstractContextManager[None]] = nullcontext
         self._namespace: Namespace | None = None
         if services.shares_worker:
-            tell_models_apart()
+            tell_models_apart(labels_output)
             namespace = self._namespace = Namespace(Path(instance.file), self._host)
             self._loading = namespace.loading
             module = namespace.import_model()

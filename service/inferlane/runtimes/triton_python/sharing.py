@@ -9,9 +9,9 @@ from inferlane.runtimes import namespaces
 from triton_python_backend_utils import _host
 
 
-def tell_models_apart() -> None:
+def tell_models_apart(labels_output: bool) -> None:
     _host.fallback = _host_of_caller
-    if not isinstance(sys.stdout, _LabelledOutput):
+    if labels_output and not isinstance(sys.stdout, _LabelledOutput):
         sys.stdout = cast(TextIO, _LabelledOutput(sys.stdout))
         sys.stderr = cast(TextIO, _LabelledOutput(sys.stderr))
 
