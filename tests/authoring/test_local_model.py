@@ -38,7 +38,9 @@ def local(repository):
     models = []
 
     def load(*model, callees=None, **options):
-        folder = repository.add(f"model{len(os.listdir(repository.path))}", *model, **options).parent
+        folder = repository.add(
+            f"model{len(os.listdir(repository.path))}", *model, **options
+        ).parent
         models.append(LocalModel(folder, callees=callees, timeout=30))
         return models[-1]
 

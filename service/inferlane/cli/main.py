@@ -3,6 +3,9 @@
 import click
 
 from inferlane import __version__
+from inferlane.cli.graph import graph
+from inferlane.cli.infer import infer
+from inferlane.cli.models import models
 from inferlane.cli.new import new
 from inferlane.cli.serve import serve
 
@@ -13,5 +16,5 @@ def main() -> None:
     """An inference server for Triton model repositories."""
 
 
-for command in (new, serve):
+for command in (new, serve, infer, models, graph):
     main.add_command(command)

@@ -16,8 +16,10 @@ from inferlane.core.request import Parameter, Request, Tensor
 from inferlane.core.spec import Shape
 from inferlane_protocol.inference_pb2 import ModelInferRequest
 
+_TYPED_CONTENTS = "inferlane.typed_contents"
+
 # The field of `contents` for each datatype, and the type of that field's elements.
-_CONTENTS: dict[str, tuple[str, type]] = {
+CONTENTS: dict[str, tuple[str, type]] = {
     "BOOL": ("bool_contents", np.bool_),
     **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", np.int32)),
     "INT64": ("int64_contents", np.int64),
@@ -44,6 +46,7 @@ class Header(NamedTuple):
     wants_empty_final: bool
     extras: Extras | None
     raw_count: int  # of the inputs that need raw contents, if it has any
+    wants_typed: bool
 
 
 def parse(data: bytes) -> ModelInferRequest:
@@ -132,6 +135,9 @@ def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
         extras.read_output(output.name, chosen(output.parameters))
     template = Request([], tuple(output.name for output in message.outputs))
     parameters = chosen(message.parameters)
+    wants_typed = parameters.pop(_TYPED_CONTENTS, False)
+    if not isinstance(wants_typed, bool):
+        raise invalid(f"invalid value type for '{_TYPED_CONTENTS}' parameter, expected a bool")
     for key, value in parameters.items():
         if value is None:
             raise invalid(f"invalid value type for '{key}' parameter: none of its fields is set")
@@ -144,12 +150,13 @@ def _header(message: ModelInferRequest, *, has_raw: bool) -> Header:
         parameters.get(request_parameters.EMPTY_FINAL, False),
         extras or None,
         sum(typed is None for _, _, _, typed in inputs),
+        wants_typed,
     )
 
 
 def _typed_contents(tensor: ModelInferRequest.InferInputTensor, model: str) -> bytes:
     datatype = tensor.datatype
-    field, element = _CONTENTS.get(datatype, ("raw_input_contents", bytes))
+    field, element = CONTENTS.get(datatype, ("raw_input_contents", bytes))
     given = tensor.contents.ListFields()
     if not given and 0 not in tensor.shape:
         raise invalid(f"{_no_data(tensor.name, model)} Give contents or raw_input_contents")

@@ -15,7 +15,7 @@ from inferlane.api.inference import MAX_REQUEST_BYTES
 from inferlane.api.service import Service
 from inferlane.api.tls import Tls
 from inferlane.core.errors import InferenceError, StartupError
-from inferlane.grpc_api import reflection
+from inferlane.grpc_api import backlog, reflection
 from inferlane.grpc_api.credentials import credentials
 from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.guard import Guard
@@ -99,9 +99,10 @@ class GrpcServer:
         servicer = Servicer(self._service)
         for method in _SERVICE.methods:
             if method.name not in methods:
-                methods[method.name] = grpc.unary_unary_rpc_method_handler(
-                    _decoding(getattr(servicer, method.name), method)
-                )
+                handle = _decoding(getattr(servicer, method.name), method)
+                if method.name == "ModelStatistics":
+                    handle = backlog.with_trailer(handle, self._repository)
+                methods[method.name] = grpc.unary_unary_rpc_method_handler(handle)
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _stream(self, requests: object, context: Context) -> None:

@@ -11,7 +11,7 @@ from inferlane.api.answers import PAUSE_BYTES, RESPONSE_OVERHEAD, stalled
 from inferlane.core.errors import Code, InferenceError, describe
 from inferlane.core.request import Call, Response
 from inferlane.core.spec import ModelSpec
-from inferlane.grpc_api import requests, responses
+from inferlane.grpc_api import requests, responses, typed_contents
 from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
@@ -25,10 +25,11 @@ _CLOSING = InferenceError(Code.UNAVAILABLE, "the server is shutting down; open a
 class _Exchange:
     """One request of the stream."""
 
-    __slots__ = ("answer", "call", "id", "nbytes", "spec", "wants_empty_final")
+    __slots__ = ("answer", "call", "id", "nbytes", "spec", "wants_empty_final", "wants_typed")
 
     call: Call
     spec: ModelSpec
+    wants_typed: bool
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -114,7 +115,7 @@ class InferenceStream:
             exchange.id = message.id
             header, request = requests.read(message, self._forwarded)
             model = self._gateway.catalog.find(header.model, header.version)
-            exchange.spec = model.spec
+            exchange.spec, exchange.wants_typed = model.spec, header.wants_typed
             if model.spec.reads_headers:
                 request.headers = self._gateway.headers(self._context)
             deliver = functools.partial(self._on_response, exchange)
@@ -144,6 +145,8 @@ class InferenceStream:
             answer = response.error
         elif response.outputs is not None or response.error or exchange.wants_empty_final:
             answer = responses.encode_streamed(exchange.spec, exchange.id, response)
+            if exchange.wants_typed:
+                answer = typed_contents.streamed(answer)
         else:
             return
         if exchange.spec.decoupled:

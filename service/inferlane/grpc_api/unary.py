@@ -6,7 +6,7 @@ import functools
 from inferlane.api import inference
 from inferlane.core.errors import InferenceError
 from inferlane.core.request import Response
-from inferlane.grpc_api import requests, responses
+from inferlane.grpc_api import requests, responses, typed_contents
 from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
@@ -36,7 +36,8 @@ class UnaryInference:
             raise
         if response.error:
             await abort(context, response.error)
-        return responses.encode_unary(model.spec, request.id, response)
+        encoded = responses.encode_unary(model.spec, request.id, response)
+        return typed_contents.unary(encoded) if header.wants_typed else encoded
 
 
 def _resolve(answer: asyncio.Future[Response], response: Response) -> None:
