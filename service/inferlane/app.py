@@ -9,14 +9,16 @@ import re
 import resource
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import uvloop
 
+from inferlane.api import unix_sockets
 from inferlane.api.access import Access
+from inferlane.api.address import Address
 from inferlane.api.log_settings import LogSettings
+from inferlane.api.observing import Observer
 from inferlane.api.service import Service
 from inferlane.api.shared_memory import Regions
 from inferlane.api.tls import Tls
@@ -34,14 +36,6 @@ from inferlane.repository.source import LoadOptions
 from inferlane.scheduling.cache import DEFAULT_CACHE_BYTES
 
 _log = logging.getLogger("inferlane")
-
-
-class Address(NamedTuple):
-    host: str
-    port: int  # 0 picks a free one
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,9 @@ class Settings:
     access: Access | None = None
     grpc_tls: Tls | None = None
     http_tls: Tls | None = None  # also of the metrics port
+    grpc_options: Mapping[str, int] = field(default_factory=dict)
+    observer: Observer | None = None
+    drain_delay: float = 0.0
     exit_timeout: float = 30.0
     stream_stall_timeout: float = 60.0
     launcher: Launcher = field(default_factory=Launcher)
@@ -91,7 +88,9 @@ class Server:
         self.repository = Repository(settings.control, settings.launcher, options)
         settings.logs.watch(self.repository.pool.facilities.verbose.set)
         regions = Regions(settings.allow_client_shm)
-        self._service = Service(self.repository, regions, settings.logs, settings.access)
+        self._service = Service(
+            self.repository, regions, settings.logs, settings.access, settings.observer
+        )
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self.metrics: Address | None = None
         self.grpc: Address | None = None
@@ -104,6 +103,10 @@ class Server:
         settings = self.settings
         async with contextlib.AsyncExitStack() as exits:
             stall = settings.stream_stall_timeout
+            ports = {"HTTP": settings.http, "metrics": settings.metrics, "gRPC": settings.grpc}
+            unix_sockets.claim({kind: each.path for kind, each in ports.items() if each}, exits)
+            if settings.observer and (exporter := settings.observer.exporter):
+                exits.push_async_callback(lambda: exporter.close(max(self._time_left(), 0.1)))
             if settings.http:
                 bodies = Bodies(settings.http_max_input_bytes, stall)
                 http = HttpServer(self._service, settings.http_forward, bodies, settings.http_tls)
@@ -126,7 +129,13 @@ class Server:
                     _log.warning("serving without metrics: %s", error)
             exits.push_async_callback(lambda: self.repository.close(max(self._time_left(), 0.5)))
             if settings.grpc:
-                grpc = GrpcServer(self._service, settings.grpc_forward, stall, settings.grpc_tls)
+                grpc = GrpcServer(
+                    self._service,
+                    settings.grpc_forward,
+                    stall,
+                    settings.grpc_tls,
+                    settings.grpc_options,
+                )
                 self.grpc = await _listen("gRPC", grpc.start, settings.grpc)
                 self._drains.append(grpc.stop)
             exits.push_async_callback(self._drain)
@@ -145,6 +154,13 @@ class Server:
                 f"failed to load {', '.join(failed)}; the log above says why. "
                 "With --exit-on-error=false the other models are served"
             )
+
+    async def linger(self) -> None:
+        """Report not ready, and serve on until balancers have had the time to notice."""
+        if self.settings.drain_delay and self.repository.started:
+            self.repository.begin_leaving()
+            _log.info("not ready, and serving for %g s more", self.settings.drain_delay)
+            await asyncio.sleep(self.settings.drain_delay)
 
     async def _drain(self) -> None:
         reserve = min(self.settings.exit_timeout / 4, 2.0)  # for `finalize`
@@ -197,6 +213,7 @@ async def _serve(settings: Settings, on_ready: Callable[[Server], Awaitable[None
         signalled.add_done_callback(lambda _: serving.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await serving
+        await server.linger()
 
 
 def _allow_more_descriptors() -> None:

@@ -1,5 +1,6 @@
 """The log: one stream, each line labelled by its model, with settings that clients may change."""
 
+import json
 import logging
 import re
 import sys
@@ -8,9 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from inferlane.core.errors import invalid
+from inferlane.core.errors import invalid, printable
 
-FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S"}
+_ISO = "%Y-%m-%dT%H:%M:%S"
+FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": _ISO, "json": _ISO}
 
 # Text from models and clients must not move the cursor or start a line that has no label.
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
@@ -36,6 +38,10 @@ class LogSettings(logging.Formatter):
         }
         self._on_verbose: Callable[[bool], None] = lambda verbose: None
 
+    @property
+    def is_json(self) -> bool:
+        return bool(self.values["log_format"] == "json")
+
     def install(self, file: Path | None = None) -> None:
         """Become the process's log. Raises OSError."""
         handler: logging.Handler = logging.StreamHandler(sys.stderr)
@@ -45,6 +51,7 @@ class LogSettings(logging.Formatter):
         handler.setFormatter(self)
         handler.addFilter(lambda record: self.values.get(_SWITCHES.get(record.levelno, ""), True))
         logging.basicConfig(level=logging.WARNING, handlers=[handler])
+        logging.captureWarnings(True)
         self._apply()
 
     def watch(self, on_verbose: Callable[[bool], None]) -> None:
@@ -78,11 +85,13 @@ class LogSettings(logging.Formatter):
         return self.values
 
     def format(self, record: logging.LogRecord) -> str:
-        is_utc = self.values["log_format"] == "ISO8601"
+        is_utc = self.values["log_format"] != "default"
         moment = (time.gmtime if is_utc else time.localtime)(record.created)
         clock = time.strftime(FORMATS[self.values["log_format"]], moment)
         model = f"[{plain(record.model)}] " if hasattr(record, "model") else ""
         stamp = f"{clock}.{int(record.msecs):03d}{'Z' * is_utc}"
+        if self.is_json:
+            return _as_json(stamp, record, super().format(record))
         text = super().format(record).split("\n")
         lines = (plain(f" {record.levelname:<7} {model}{line}") for line in text)
         # Only the first line has the time, so text with a line break cannot pass for a record.
@@ -92,3 +101,10 @@ class LogSettings(logging.Formatter):
         verbose = self.values["log_verbose_level"] > 0
         logging.getLogger("inferlane").setLevel(logging.DEBUG if verbose else logging.INFO)
         self._on_verbose(verbose)
+
+
+def _as_json(stamp: str, record: logging.LogRecord, text: str) -> str:
+    known = {"model": getattr(record, "model", ""), **getattr(record, "fields", {})}
+    fields = {key: value for key, value in known.items() if value}
+    message = printable(_COLOUR.sub("", text))
+    return json.dumps({"time": stamp, "level": record.levelname, "message": message, **fields})

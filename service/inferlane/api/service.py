@@ -11,6 +11,7 @@ from inferlane.api import statistics
 from inferlane.api.access import Access
 from inferlane.api.interception import intercepted
 from inferlane.api.log_settings import LogSettings
+from inferlane.api.observing import Observer
 from inferlane.api.shared_memory import Regions
 from inferlane.core.errors import Code, InferenceError, invalid, printable
 from inferlane.core.redaction import redacted
@@ -37,12 +38,20 @@ _NO_CUDA_MEMORY = "inferlane does not support CUDA shared memory; use system sha
 
 class Service:
     def __init__(
-        self, repository: Repository, regions: Regions, logs: LogSettings, access: Access | None
+        self,
+        repository: Repository,
+        regions: Regions,
+        logs: LogSettings,
+        access: Access | None,
+        observer: Observer | None,
     ) -> None:
         self.repository = repository
         self.access = access
+        self.observer = observer
         # Where clients' requests find their models.
         self.catalog: Catalog = intercepted(repository, access.withhold) if access else repository
+        if observer:
+            self.catalog = intercepted(self.catalog, observer.intercept)
         self.regions = regions
         self.logs = logs
 

@@ -1,6 +1,7 @@
 """What the operator sees once the models have loaded."""
 
 import json
+import logging
 import shlex
 from collections import Counter
 
@@ -8,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from inferlane.api.address import Address
 from inferlane.api.log_settings import plain
 from inferlane.app import Server
 from inferlane.core.errors import InferenceError
@@ -17,6 +19,9 @@ from inferlane.repository.entry import State
 
 
 async def show(server: Server) -> None:
+    if server.settings.logs.is_json:
+        logging.getLogger("inferlane").info("started")
+        return
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
@@ -38,9 +43,9 @@ async def show(server: Server) -> None:
     if server.grpc:
         lines.append(f"gRPC  {server.grpc}{' (TLS)' if settings.grpc_tls else ''}")
     if server.http:
-        lines.append(f"HTTP  {scheme}://{server.http}/v2/health/ready")
+        lines.append(f"HTTP  {_url(scheme, server.http, '/v2/health/ready')}")
     if server.metrics:
-        lines.append(f"Stats {scheme}://{server.metrics}/metrics")
+        lines.append(f"Stats {_url(scheme, server.metrics, '/metrics')}")
     ready = next((status.name for status in statuses if status.state is State.READY), None)
     if server.grpc and ready and not (settings.grpc_tls or settings.access):
         body = shlex.quote(json.dumps({"name": ready}))
@@ -48,6 +53,10 @@ async def show(server: Server) -> None:
             f"Try   grpcurl -plaintext -d {body} {server.grpc} {SERVICE_NAME}/ModelMetadata"
         )
     console.print("".join(f"  {line}\n" for line in lines), soft_wrap=True)
+
+
+def _url(scheme: str, address: Address, path: str) -> str:
+    return str(address) if address.path else f"{scheme}://{address}{path}"
 
 
 def _summary(spec: ModelSpec) -> str:

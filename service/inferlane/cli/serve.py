@@ -1,5 +1,6 @@
 """`inferlane serve`."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from inferlane.api.log_settings import LogSettings
-from inferlane.cli import access_flags, parent, serve_flags, sources, triton_flags
+from inferlane.cli import access_flags, mesh_flags, parent, serve_flags, sources, triton_flags
 from inferlane.cli.options import Command
 from inferlane.core import hosting
 from inferlane.core.errors import StartupError
@@ -61,6 +62,9 @@ def serve(path: str | None, **options: Any) -> None:
         with sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths:
             app.run(replace(_settings(paths, logs, options), **guards), on_ready)
     except StartupError as error:
+        if logs.is_json:
+            logging.getLogger("inferlane").critical("%s", error)
+            raise SystemExit(1) from None
         raise click.ClickException(str(error)) from None
 
 
@@ -84,7 +88,8 @@ def _open_log(options: dict[str, Any]) -> LogSettings:
 
 
 def _settings(paths: tuple[Path, ...], logs: LogSettings, options: dict[str, Any]) -> "Settings":
-    from inferlane.app import Address, Settings
+    from inferlane.api.address import Address
+    from inferlane.app import Settings
     from inferlane.repository.repository import Control, Mode
 
     def address(kind: str) -> Address | None:
@@ -127,6 +132,9 @@ def _settings(paths: tuple[Path, ...], logs: LogSettings, options: dict[str, Any
         grpc_forward=options["grpc_header_forward_pattern"],
         http_forward=options["http_header_forward_pattern"],
         http_max_input_bytes=options["http_max_input_size"],
+        grpc_options=mesh_flags.grpc_options(options),
+        observer=mesh_flags.observer(options),
+        drain_delay=options["drain_delay_secs"],
         exit_timeout=options["exit_timeout_secs"],
         stream_stall_timeout=options["stream_stall_timeout_secs"],
     )

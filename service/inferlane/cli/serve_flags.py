@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from inferlane.cli import access_flags, triton_flags
+from inferlane.cli import access_flags, mesh_flags, triton_flags
 from inferlane.cli.options import Decorator, option, switch
 from inferlane.cli.sources import Source
 
@@ -51,7 +51,10 @@ def _cache_size(
 def _port_flags(kind: str, name: str, port: int) -> list[Decorator]:
     return [
         switch(f"--allow-{kind}", default=True, help=f"Open the {name} port."),
-        option(f"--{kind}-address", help=f"The address of the {name} port, in place of --host."),
+        option(
+            f"--{kind}-address",
+            help=f"The address of the {name} port, in place of --host; or unix:PATH.",
+        ),
         option(f"--{kind}-port", type=_PORT, default=port, help="0 picks a free port."),
     ]
 
@@ -176,9 +179,9 @@ _LOG = [
     ),
     option(
         "--log-format",
-        type=click.Choice(["default", "ISO8601"]),
+        type=click.Choice(["default", "ISO8601", "json"]),
         default="default",
-        help="Local times, or UTC.",
+        help="Text with local times or with UTC, or a JSON object a line.",
     ),
     option(
         "--log-file",
@@ -190,6 +193,6 @@ _LOG = [
 
 def declare(command: Callable[..., None]) -> Callable[..., None]:
     command = triton_flags.declare(command)
-    for flag in reversed([*_MODELS, *_NETWORK, *access_flags.FLAGS, *_LOG]):
+    for flag in reversed([*_MODELS, *_NETWORK, *access_flags.FLAGS, *mesh_flags.FLAGS, *_LOG]):
         command = flag(command)
     return command

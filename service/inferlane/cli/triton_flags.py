@@ -14,19 +14,15 @@ _log = logging.getLogger("inferlane")
 _IGNORED = """
     allow-gpu-metrics backend-config backend-directory buffer-manager-thread-count cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
-    grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
-    grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
-    grpc-infer-response-compression-level grpc-infer-thread-count
-    grpc-keepalive-permit-without-calls grpc-keepalive-time grpc-keepalive-timeout
-    grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size host-policy
-    http-thread-count id metrics-config metrics-interval-ms min-supported-compute-capability
-    model-load-gpu-limit model-load-retry-count model-load-thread-count
-    pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory sagemaker-port
-    sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count trace-file
-    trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
-    vertex-ai-thread-count
+    grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-connection-age-grace
+    grpc-max-response-pool-size host-policy http-thread-count id metrics-config metrics-interval-ms
+    min-supported-compute-capability model-load-gpu-limit model-load-retry-count
+    model-load-thread-count pinned-memory-pool-byte-size rate-limit rate-limit-resource
+    repoagent-directory sagemaker-port sagemaker-safe-port-range sagemaker-thread-count trace-config
+    trace-count trace-file trace-level trace-log-frequency trace-rate vertex-ai-default-model
+    vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
-_SWITCHES = ("enable-peer-access", "grpc-keepalive-permit-without-calls")
+_SWITCHES = ("enable-peer-access",)
 
 # Ignoring these would expose the server, or change what it serves. Each maps to the values that
 # ask for nothing.

@@ -65,6 +65,7 @@ class Request:
     # Where the ensemble that it is a step of sums up its steps' times.
     spent: Phases | None = None
     headers: Headers = ()  # only for a model that reads them
+    trace: "Trace | None" = None  # only if the server has spans or logs by request
 
 
 @dataclass(slots=True)
@@ -138,6 +139,23 @@ class Servable(Protocol):
 
     async def drained(self) -> None:
         """Wait until it has no request, and no sequence that a successor would send it."""
+
+
+class Trace(Protocol):
+    """Follows a client's request into the requests that are made for it."""
+
+    request_id: str
+    trace_id: str
+
+    def follow(
+        self,
+        kind: str,
+        model: Servable,
+        request: Request,
+        deliver: Deliver,
+        also: Sequence["Trace"] = (),
+    ) -> Call:
+        """`model.submit`. It is `also` made for the others in a batch."""
 
 
 class Catalog(Protocol):

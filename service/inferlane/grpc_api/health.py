@@ -12,6 +12,8 @@ from inferlane.repository.repository import Repository
 
 # A model's own `is_ready` announces no change, so watchers also ask this often.
 _POLL_SECONDS = 1.0
+# For a liveness probe, which must pass while models load or are down.
+_LIVE = "inferlane.Live"
 
 
 class Health:
@@ -43,8 +45,10 @@ class Health:
         repository = self._repository
         if name in self._whole_server:
             ready = await repository.is_ready()
+        elif name == _LIVE:
+            ready = True
         elif name in repository:
-            ready = not repository.closing and await repository.is_model_ready(name, "")
+            ready = not repository.leaving and await repository.is_model_ready(name, "")
         else:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         status = HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from inferlane.api.address import Address
 from inferlane.api.inference import MAX_REQUEST_BYTES
 from inferlane.api.service import Service
 from inferlane.api.tls import Tls
 from inferlane.core.errors import InferenceError, StartupError
-from inferlane.grpc_api import backlog, reflection
+from inferlane.grpc_api import backlog, interceptors, reflection
 from inferlane.grpc_api.credentials import credentials
 from inferlane.grpc_api.gateway import Gateway
-from inferlane.grpc_api.guard import Guard
 from inferlane.grpc_api.health import Health
 from inferlane.grpc_api.requests import undecodable
 from inferlane.grpc_api.servicer import Fields, Servicer
@@ -52,6 +52,7 @@ class GrpcServer:
         forward_pattern: re.Pattern[str] | None,
         stall_seconds: float,
         tls: Tls | None,
+        options: Mapping[str, int],
     ) -> None:
         self._service = service
         self._repository = service.repository
@@ -59,8 +60,10 @@ class GrpcServer:
         self._streams: set[InferenceStream] = set()
         self._stopping = asyncio.Event()
         self._tls = tls
-        guards = [Guard(service.access)] if service.access else []
-        self._server = grpc.aio.server(interceptors=guards, options=_OPTIONS)
+        self._server = grpc.aio.server(
+            interceptors=interceptors.needed_by(service),
+            options=[*{**dict(_OPTIONS), **options}.items()],
+        )
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
@@ -69,7 +72,7 @@ class GrpcServer:
         server.add_generic_rpc_handlers([self._inference_handler(), *describers])
         health = Health(self._repository, SERVICE_NAME)
         health_pb2_grpc.add_HealthServicer_to_server(health, server)  # type: ignore[arg-type]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        address = str(Address(host, port))
         try:
             if self._tls:
                 port = server.add_secure_port(address, credentials(self._tls))

@@ -87,7 +87,7 @@ async def root(gateway: Gateway, http: web.BaseRequest) -> web.Response:
 
 async def health(gateway: Gateway, http: web.BaseRequest, *names: str) -> web.Response:
     repository = gateway.service.repository
-    is_ready = not repository.closing and all(
+    is_ready = not repository.leaving and all(
         [await repository.is_model_ready(name, "") for name in names]
     )
     return web.Response(text="ok") if is_ready else web.Response(text="not ready", status=503)

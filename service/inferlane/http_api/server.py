@@ -15,9 +15,9 @@ from inferlane.core.redaction import public
 from inferlane.http_api import routes
 from inferlane.http_api.bodies import Bodies
 from inferlane.http_api.gateway import Gateway
-from inferlane.http_api.guard import Handle, guarded
 from inferlane.http_api.script_routes import ScriptRoutes
 from inferlane.http_api.status import HttpError, refusal
+from inferlane.http_api.wrappers import wrapped
 
 _log = logging.getLogger("inferlane")
 
@@ -38,16 +38,14 @@ class HttpServer:
         tls: Tls | None,
     ) -> None:
         self._gateway = Gateway(service, bodies, forward_pattern)
+        self._repository = service.repository
         self._scripts = ScriptRoutes(service.repository)
         # aiohttp runs each request in a task of its own.
         self._working: set[asyncio.Task[object]] = set()
         self._draining = False
         self._tls = tls
-        handle: Handle = self._handle
-        if service.access:
-            handle = guarded(handle, service.access, self._route)
         server = web.Server(
-            handle,
+            wrapped(self._handle, service, self._route),
             handler_cancellation=True,
             auto_decompress=False,  # it would inflate without a limit
             access_log=None,
@@ -78,12 +76,12 @@ class HttpServer:
             if self._draining:
                 raise InferenceError(Code.UNAVAILABLE, "the server is shutting down")
         except InferenceError as error:
-            return self._last_if_draining(refusal(error))
+            return self._last_if_leaving(refusal(error))
         task = asyncio.current_task()
         assert task
         self._working.add(task)
         try:
-            response = self._last_if_draining(await self._answer(route, http, parts))
+            response = self._last_if_leaving(await self._answer(route, http, parts))
             with contextlib.suppress(ConnectionError):
                 await response.prepare(http)
                 await response.write_eof()
@@ -118,7 +116,7 @@ class HttpServer:
                 _log.exception("%s %s failed", http.method, http.path)
             return refusal(InferenceError(Code.INTERNAL, public(error)))
 
-    def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
-        if self._draining:
+    def _last_if_leaving(self, response: web.StreamResponse) -> web.StreamResponse:
+        if self._repository.leaving:  # so that the client goes to another replica
             response.force_close()
         return response

@@ -259,6 +259,7 @@ class Log(NamedTuple):
     model: str
     level: int
     text: str
+    call_ids: tuple[int, ...] = ()  # the requests that it is about
 
 
 class Fatal(NamedTuple):

@@ -1,9 +1,9 @@
 """Serves the calls that models make to other models (BLS)."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from inferlane.core.errors import Code, InferenceError
-from inferlane.core.request import Call, Pauser, Request, Response, Servable
+from inferlane.core.request import Call, Deliver, Pauser, Request, Response, Servable
 from inferlane.ipc import messages as m
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
@@ -45,7 +45,7 @@ class Callers:
                 self._services.handle(message)
 
     def invoke(
-        self, message: m.Invoke, parents: Iterable[Job] = (), waiter: Batch | None = None
+        self, message: m.Invoke, parents: Sequence[Job] = (), waiter: Batch | None = None
     ) -> None:
         if message.local and self._is_local(message.model, message.version) is False:
             self.channel.send(m.Elsewhere(message.call_id))
@@ -74,7 +74,7 @@ class Callers:
             if message.local:
                 request.home = self._worker
                 request.keep = message.outputs or tuple(callee.spec.outputs)
-            invocation.call = callee.submit(request, invocation.deliver)
+            invocation.call = _submit(callee, request, invocation.deliver, parents)
         except InferenceError as error:
             prefix = f"Model {message.model} - Error when running inference: "
             invocation.deliver(Response(error=error.prefixed(prefix)))
@@ -100,6 +100,14 @@ class Callers:
             return self._worker in self._catalog.find(model, version).homes
         except InferenceError:
             return None
+
+
+def _submit(callee: Servable, request: Request, deliver: Deliver, parents: Sequence[Job]) -> Call:
+    if traces := [job.request.trace for job in parents if job.request.trace]:
+        # Only an id that the model passed on tells which request of a batch the call is for.
+        traces.sort(key=lambda trace: trace.request_id != request.id)
+        return traces[0].follow("bls", callee, request, deliver, traces[1:])
+    return callee.submit(request, deliver)
 
 
 class _Invocation:

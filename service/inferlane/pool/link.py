@@ -16,6 +16,7 @@ from inferlane.pool.channel import Channel
 from inferlane.pool.door import Door
 from inferlane.pool.facilities import Facilities
 from inferlane.pool.job import Job
+from inferlane.pool.output import log_for_model
 from inferlane.pool.process import Launcher, Process
 
 if TYPE_CHECKING:
@@ -130,6 +131,9 @@ class Link:
                         answer.set_result(value)
                     else:
                         answer.set_exception(LoadError(error))
+            case m.Log(model, level, text, call_ids):
+                requests = [self._jobs[i][0].request for i in call_ids if i in self._jobs]
+                log_for_model(model, level, text, requests)
             case m.Fatal(reason):
                 self._cause = reason
             case _:

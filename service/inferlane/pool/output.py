@@ -4,6 +4,9 @@ import asyncio
 import codecs
 import logging
 import os
+from collections.abc import Sequence
+
+from inferlane.core.request import Request
 
 _log = logging.getLogger("inferlane.model")
 
@@ -11,8 +14,13 @@ _PARTIAL_LINE_SECONDS = 0.2
 _MAX_LINE = 64 << 10
 
 
-def log_for_model(model: str, level: int, text: str) -> None:
-    _log.log(level, "%s", text, extra={"model": model})
+def log_for_model(model: str, level: int, text: str, requests: Sequence[Request] = ()) -> None:
+    """`requests` are those that the text is about."""
+    ids = [each.id[:200] or (each.trace.request_id if each.trace else "") for each in requests]
+    fields: dict[str, object] = {"request_ids": [name for name in ids if name]}
+    if len(requests) == 1 and (trace := requests[0].trace):
+        fields["trace_id"] = trace.trace_id
+    _log.log(level, "%s", text, extra={"model": model, "fields": fields})
 
 
 class OutputRelay:

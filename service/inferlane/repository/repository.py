@@ -47,7 +47,8 @@ class Repository:
     def __init__(self, control: Control, launcher: Launcher, options: LoadOptions) -> None:
         self.control = control
         self.pool = Pool(launcher, self)
-        self.closing = False
+        self.leaving = False  # it reports not ready
+        self.closing = False  # and takes no more from clients
         self._options = options
         self._loader = Loader(self.pool, options, self._announce)
         self.cache = self._loader.cache
@@ -124,9 +125,14 @@ class Repository:
             async with self._waiting(caller, name), entry.lock:
                 self._roster.unload(entry, dependents)
 
+    def begin_leaving(self) -> None:
+        """Report not ready, and go on serving."""
+        self.leaving = True
+        self._announce()
+
     def begin_closing(self) -> None:
         """Report not ready. Models go on serving what has been accepted."""
-        self.closing = True
+        self.leaving = self.closing = True
         for served in self.all_served():
             served.servable.begin_closing()
         self._announce()
@@ -185,7 +191,7 @@ class Repository:
                     pass
 
     async def is_ready(self) -> bool:
-        if self.closing or not self.started:
+        if self.leaving or not self.started:
             return False
         if not self.control.strict_readiness:
             return True

@@ -45,6 +45,8 @@ class Journey:
             self.spent,
             request.headers,
         )
+        if request.trace:
+            return request.trace.follow("step", step.model, member_request, deliver)
         return step.model.submit(member_request, deliver)
 
 

@@ -131,7 +131,9 @@ class Lane:
         return placed - began
 
     def _fail(self, tasks: Sequence[Task], error: BaseException) -> None:
-        self.context.services.log(logging.ERROR, f"a batch failed:\n{model_traceback(error)}")
+        call_ids = [call_id for task in tasks for call_id in task.call_ids]
+        text = f"a batch failed:\n{model_traceback(error)}"
+        self.context.services.log(logging.ERROR, text, call_ids)
         failure = batch_failure(self._instance.name, error)
         for task in tasks:
             task.respond(None, error=failure, flush=False)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from inferlane.core.model_metrics import FamilyHandle, Kind, Labels
 from inferlane.devices.registry import Devices
@@ -24,9 +24,12 @@ class LaneServices:
         self.devices = devices
         self.shares_worker = shared
 
-    def log(self, level: int, text: str, *, wait: bool = True) -> None:
+    def log(
+        self, level: int, text: str, call_ids: Sequence[int] = (), *, wait: bool = True
+    ) -> None:
         if level > logging.DEBUG or self._connections.verbose:
-            self._connections.current().outbox.send(m.Log(self._model, level, text), wait=wait)
+            message = m.Log(self._model, level, text, tuple(call_ids))
+            self._connections.current().outbox.send(message, wait=wait)
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) < 100:

@@ -28,7 +28,7 @@ class Terms(NamedTuple):
     """What the exchanges of one instance have in common."""
 
     calls: Calls
-    log: Callable[[int, str], None]
+    log: Callable[[int, str, list[int]], None]
     inputs: Mapping[str, Field]
     outputs: Mapping[str, Field]
     error_key: str  # of the JSON in which its HTTP callers expect an error
@@ -141,7 +141,8 @@ class Exchange:
         if refusal is None:
             refusal = failure(error)
             if not self.task.is_cancelled():
-                self._terms.log(logging.ERROR, f"a request failed:\n{model_traceback(error)}")
+                text = f"a request failed:\n{model_traceback(error)}"
+                self._terms.log(logging.ERROR, text, self.task.call_ids)
         if self._begun:
             body = framed(refusal).decode() if framed else ""
         else:

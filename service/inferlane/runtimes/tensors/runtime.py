@@ -79,5 +79,7 @@ class TensorRuntime:
             self._pipeline.close()
 
     def _fail(self, task: Task, error: BaseException) -> None:
-        self._services.log(logging.ERROR, f"a batch failed:\n{model_traceback(error)}")
+        self._services.log(
+            logging.ERROR, f"a batch failed:\n{model_traceback(error)}", task.call_ids
+        )
         task.respond(None, error=batch_failure(self._instance.name, error))

@@ -51,7 +51,7 @@ class ModelHost:
         self.lasting_threads: frozenset[threading.Thread] = frozenset()
 
     def log(self, level: int, message: str) -> None:
-        self._services.log(level, message)
+        self._services.log(level, message, self._parents(serving.get()) or ())
 
     @letting_others_load
     def is_model_ready(self, name: str, version: str) -> bool:

@@ -219,7 +219,9 @@ class PythonRuntime:
 
     def _failer(self, senders: list[Sender]) -> Callable[[BaseException], None]:
         def fail(error: BaseException) -> None:
-            self._services.log(logging.ERROR, f"execute failed:\n{model_traceback(error)}")
+            call_ids = [call_id for sender in senders for call_id in sender._task.call_ids]
+            text = f"execute failed:\n{model_traceback(error)}"
+            self._services.log(logging.ERROR, text, call_ids)
             failure = batch_failure(self._instance.name, error)
             for sender in senders:
                 sender._fail(failure)

@@ -1,4 +1,4 @@
-"""Asks each gRPC call for its token, before any of its request is read."""
+"""What looks at a gRPC call before its request is read. Each is there only if it is needed."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import grpc
 
 from inferlane.api.access import HEADER, Access, Need
+from inferlane.api.observing import note_headers
+from inferlane.api.service import Service
 from inferlane.grpc_api.status import Context, abort
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any] | None"
@@ -19,14 +21,27 @@ _USES = (
 )
 
 
-class Guard(grpc.aio.ServerInterceptor):
+def needed_by(service: Service) -> list[grpc.aio.ServerInterceptor]:
+    guards = [_Guard(service.access)] if service.access else []
+    return [*guards, *([_NoteHeaders()] if service.observer else [])]
+
+
+class _NoteHeaders(grpc.aio.ServerInterceptor):
+    async def intercept_service(
+        self, continuation: Continuation, details: grpc.HandlerCallDetails
+    ) -> Handler:
+        note_headers(lambda name: _header(details, name))
+        return await continuation(details)
+
+
+class _Guard(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 
     async def intercept_service(
         self, continuation: Continuation, details: grpc.HandlerCallDetails
     ) -> Handler:
-        refusal = self._access.admit(_need(details.method), header(details, HEADER))
+        refusal = self._access.admit(_need(details.method), _header(details, HEADER))
         if refusal is None:
             return await continuation(details)
 
@@ -36,7 +51,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def header(details: grpc.HandlerCallDetails, name: str) -> str:
+def _header(details: grpc.HandlerCallDetails, name: str) -> str:
     return next((str(value) for key, value in details.invocation_metadata or () if key == name), "")
 
 
