@@ -1,6 +1,6 @@
 """What a model gets from its worker, when a test stands in for the server."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,7 +34,7 @@ class LocalServices:
         self._callees = callees
         self._families = Families()
 
-    def log(self, level: int, text: str) -> None:
+    def log(self, level: int, text: str, call_ids: Sequence[int] = ()) -> None:
         log_for_model(self._model, level, text)
 
     def call(self, call: Outgoing) -> Incoming:
