@@ -108,7 +108,7 @@ class Server:
             if settings.observer and (exporter := settings.observer.exporter):
                 exits.push_async_callback(lambda: exporter.close(max(self._time_left(), 0.1)))
             if settings.http:
-                bodies = Bodies(settings.http_max_input_bytes, stall)
+                bodies = Bodies(settings.http_max_input_bytes, stall, self._service.intake)
                 http = HttpServer(self._service, settings.http_forward, bodies, settings.http_tls)
                 exits.push_async_callback(http.stop)
                 self.http = await _listen("HTTP", http.start, settings.http)

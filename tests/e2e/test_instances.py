@@ -46,7 +46,7 @@ def build(repository):
     add_ping(repository)
     groups = "instance_group [{ count: 2 kind: KIND_CPU }, { count: 1 kind: KIND_CPU }]"
     repository.add("three", GATE, GATE_CONFIG + groups)
-    repository.add("one", GATE, GATE_CONFIG + parameter("inferlane.max_queue_bytes", 2500))
+    repository.add("one", GATE, GATE_CONFIG + parameter("inferlane.max_queue_bytes", 2000))
     os.mkfifo(repository.add("native", KEEPS_THE_GIL, GATE_CONFIG) / "pipe")
 
 
@@ -149,7 +149,7 @@ def test_a_request_past_the_byte_limit_is_refused_and_harms_no_other(server, cli
         assert receive_arrays(stream, 1)[0]["Y"][-1] == 250
     assert status == "UNAVAILABLE"
     assert message.startswith("Exceeds maximum queue size")
-    assert "inferlane.max_queue_bytes is 2500" in message
+    assert "inferlane.max_queue_bytes is 2000" in message
     assert infer(client, "one", KILOBYTE)["Y"][-1] == 250
 
 

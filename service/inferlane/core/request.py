@@ -26,6 +26,26 @@ class Handle(Protocol):
         """The bytes. The view is valid only while the handle is alive."""
 
 
+class Part:
+    """Implements `Handle` for a stretch of the message in which a tensor came."""
+
+    __slots__ = ("_memory", "nbytes")
+
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
+        self.nbytes = len(memory)
+
+    def view(self) -> memoryview:
+        return self._memory
+
+
+def part_of(message: bytes, start: int, end: int) -> "bytes | Part":
+    """A copy if it is small, which must not keep a large message alive."""
+    if end - start < max(64 << 10, len(message) // 8):
+        return message[start:end]
+    return Part(memoryview(message)[start:end])
+
+
 @dataclass(slots=True)
 class Tensor:
     """A tensor in transit. The front end routes it without looking inside."""

@@ -11,7 +11,7 @@ Shape: TypeAlias = tuple[int, ...]
 InstanceKind: TypeAlias = Literal["CPU", "GPU", "MODEL"]
 
 PYTHON = "python"
-DEFAULT_QUEUE_BYTES = 256 << 20
+DEFAULT_QUEUE_BYTES = 192 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +123,7 @@ class ModelSpec:
     environment: Path | None = None  # a Python environment of its own: a folder or an archive
     merge_requests: bool = False
     isolate_failures: bool = False
+    execute_timeout: float = 0.0
     config_json: str = "{}"  # as Triton hands it to a model
     plan: Plan | None = None  # of a hosted model
     # Then `inputs` or `outputs` are only what it publishes.

@@ -1,7 +1,7 @@
 """Reads a `ModelInferRequest`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from inferlane.api.inference import Extras, check_counts
 from inferlane.core import strings
 from inferlane.core.datatypes import BYTES, STORAGE
 from inferlane.core.errors import InferenceError, invalid
-from inferlane.core.request import Parameter, Request, Tensor
+from inferlane.core.request import Handle, Parameter, Request, Tensor
 from inferlane.core.spec import Shape
+from inferlane.grpc_api import wire
 from inferlane_protocol.inference_pb2 import ModelInferRequest
 
 _TYPED_CONTENTS = "inferlane.typed_contents"
@@ -33,6 +34,7 @@ CONTENTS: dict[str, tuple[str, type]] = {
 # A client sends the same names, shapes and parameters again and again. Reading them through
 # protobuf's Python objects is the dearest part of a small request, so it is remembered.
 _MAX_REMEMBERED_BYTES = 2048
+_MAX_COPIED_BYTES = 64 << 10
 
 
 class Header(NamedTuple):
@@ -49,9 +51,13 @@ class Header(NamedTuple):
     wants_typed: bool
 
 
-def parse(data: bytes) -> ModelInferRequest:
+def parse(data: bytes) -> tuple[ModelInferRequest, Sequence[bytes | Handle]]:
+    """The message, and its raw inputs."""
     try:
-        return ModelInferRequest.FromString(data)
+        if len(data) > _MAX_COPIED_BYTES and (split := wire.split_raw(data)):
+            return ModelInferRequest.FromString(split[0]), split[1]
+        message = ModelInferRequest.FromString(data)
+        return message, message.raw_input_contents[:]
     except DecodeError as error:
         raise undecodable("ModelInferRequest", error) from None
 
@@ -69,9 +75,11 @@ def chosen(parameters: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read(message: ModelInferRequest, forwarded: Mapping[str, Parameter]) -> tuple[Header, Request]:
+def read(
+    message: ModelInferRequest, raw: Sequence[bytes | Handle], forwarded: Mapping[str, Parameter]
+) -> tuple[Header, Request]:
     """Takes the message apart. `forwarded` has the parameters that came as metadata."""
-    request_id, raw = message.id, message.raw_input_contents[:]
+    request_id = message.id
     if raw:
         message.ClearField("id")
         message.ClearField("raw_input_contents")

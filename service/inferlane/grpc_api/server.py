@@ -36,6 +36,9 @@ _OPTIONS = (
     ("grpc.max_send_message_length", MAX_REQUEST_BYTES),
     # Otherwise a second server on the port would silently take half of the connections.
     ("grpc.so_reuseport", 0),
+    # Otherwise each call's window grows to megabytes, which arrive before `Intake` asks for them.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 32 << 10),
     # Otherwise a client or proxy that pings during a quiet call is dropped.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
@@ -95,8 +98,9 @@ class GrpcServer:
 
     def _inference_handler(self) -> grpc.GenericRpcHandler:
         # The two inference methods read and write bytes, to spare their tensors some copies.
+        unary = UnaryInference(self._gateway, self._service.intake)
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "ModelInfer": grpc.unary_unary_rpc_method_handler(UnaryInference(self._gateway).handle),
+            "ModelInfer": grpc.stream_unary_rpc_method_handler(unary.handle),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
         servicer = Servicer(self._service)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 from collections import deque
 
 import grpc
@@ -18,6 +19,8 @@ from inferlane.grpc_api.status import Context, abort
 # Above either of these no further request is read, and HTTP/2 holds the client back.
 _MAX_HELD_BYTES = 64 << 20
 _MAX_OPEN_REQUESTS = 4096
+# Above this much in unwritten answers, the stream's requests stay in their models' queues.
+_MAX_ANSWER_BYTES = 32 << 20
 
 _CLOSING = InferenceError(Code.UNAVAILABLE, "the server is shutting down; open a new stream")
 
@@ -25,10 +28,20 @@ _CLOSING = InferenceError(Code.UNAVAILABLE, "the server is shutting down; open a
 class _Exchange:
     """One request of the stream."""
 
-    __slots__ = ("answer", "call", "id", "nbytes", "spec", "wants_empty_final", "wants_typed")
+    __slots__ = (
+        "answer",
+        "call",
+        "id",
+        "is_of_sequence",
+        "nbytes",
+        "spec",
+        "wants_empty_final",
+        "wants_typed",
+    )
 
     call: Call
     spec: ModelSpec
+    is_of_sequence: bool
     wants_typed: bool
 
     def __init__(self, nbytes: int) -> None:
@@ -50,7 +63,9 @@ class InferenceStream:
         self._in_order: deque[_Exchange] = deque()  # those that are not decoupled
         self._outbox: deque[bytes] = deque()
         self._outbox_bytes = 0
-        self._held_bytes = 0  # of open requests, and of answers that wait for their turn
+        self._held_bytes = 0  # of open requests
+        self._early_bytes = 0  # of answers that wait for their turn
+        self._parked = self._unread = False
         self._written = 0
         self._paused = False
         self._stall_timer: asyncio.TimerHandle | None = None
@@ -104,16 +119,16 @@ class InferenceStream:
 
     def _is_full(self) -> bool:
         return (
-            self._held_bytes + self._outbox_bytes > _MAX_HELD_BYTES
+            self._held_bytes + self._early_bytes + self._outbox_bytes > _MAX_HELD_BYTES
             or max(len(self._open), len(self._in_order)) >= _MAX_OPEN_REQUESTS
         )
 
     def _accept(self, data: bytes) -> None:
         exchange = _Exchange(len(data))
         try:
-            message = requests.parse(data)
+            message, raw = requests.parse(data)
             exchange.id = message.id
-            header, request = requests.read(message, self._forwarded)
+            header, request = requests.read(message, raw, self._forwarded)
             model = self._gateway.catalog.find(header.model, header.version)
             exchange.spec, exchange.wants_typed = model.spec, header.wants_typed
             if model.spec.reads_headers:
@@ -129,6 +144,9 @@ class InferenceStream:
         self._held_bytes += exchange.nbytes
         if not model.spec.decoupled:
             self._in_order.append(exchange)
+            exchange.is_of_sequence = bool(request.correlation_id)
+            if self._parked:
+                self._park_or_resume(exchange)
             return
         exchange.wants_empty_final = header.wants_empty_final
         if self._paused:
@@ -137,6 +155,7 @@ class InferenceStream:
     def _on_response(self, exchange: _Exchange, response: Response) -> None:
         if response.final:
             self._open.discard(exchange)
+            del exchange.call  # which may refer back to it
             self._held_bytes -= exchange.nbytes
             self._room.set()
             self._writable.set()
@@ -156,11 +175,29 @@ class InferenceStream:
 
     def _answer_in_turn(self, exchange: _Exchange, answer: bytes | InferenceError) -> None:
         exchange.answer = answer
-        self._held_bytes += _cost(answer)
+        self._early_bytes += _cost(answer)
         while self._in_order and (due := self._in_order[0].answer) is not None:
-            self._in_order.popleft()
-            self._held_bytes -= _cost(due)
+            self._in_order.popleft().answer = None
+            self._early_bytes -= _cost(due)
             self._post(due)
+        if self._parked or self._early_bytes + self._outbox_bytes > _MAX_ANSWER_BYTES:
+            self._review_parking()
+
+    def _review_parking(self) -> None:
+        limit = _MAX_ANSWER_BYTES // 2 if self._parked else _MAX_ANSWER_BYTES
+        before = (self._parked, self._unread)
+        self._parked = self._early_bytes + self._outbox_bytes > limit
+        self._unread = self._outbox_bytes > limit
+        changed = before != (self._parked, self._unread)
+        for exchange in list(itertools.islice(self._in_order, None if changed else 1)):
+            self._park_or_resume(exchange)
+
+    def _park_or_resume(self, exchange: _Exchange) -> None:
+        # Early answers wait for the oldest request, which may wait for other sequences to end.
+        if exchange in self._open:
+            is_needed = exchange is self._in_order[0] or exchange.is_of_sequence
+            parks = self._unread or (self._parked and not is_needed)
+            (exchange.call.pause if parks else exchange.call.resume)()
 
     def _post(self, answer: bytes | InferenceError) -> None:
         if isinstance(answer, InferenceError):
@@ -178,6 +215,8 @@ class InferenceStream:
         self._room.set()
         if self._paused and self._outbox_bytes <= PAUSE_BYTES // 2:
             self._set_paused(False)
+        if self._parked:
+            self._review_parking()
 
     def _set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -194,7 +233,8 @@ class InferenceStream:
             self._stall_timer = loop.call_later(self._stall_seconds, self._check, self._written)
 
     def _check(self, written_before: int) -> None:
-        if self._written != written_before or not any(e.spec.decoupled for e in self._open):
+        is_waited_for = any(self._parked or exchange.spec.decoupled for exchange in self._open)
+        if self._written != written_before or not is_waited_for:
             self._watch_for_stall(True)
             return
         self._fail(stalled(self._stall_seconds))

@@ -10,6 +10,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from inferlane.api.inference import MAX_REQUEST_BYTES
+from inferlane.api.intake import LARGE_BYTES, Intake
 from inferlane.core.errors import invalid
 from inferlane.http_api.status import HttpError
 
@@ -27,6 +28,7 @@ _ACCEPTED = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q\s*=\s*0(?:\.0*)?\s*(?:,|$
 class Bodies(NamedTuple):
     max_bytes: int | None  # the operator's, which replaces both defaults
     stall_seconds: float
+    intake: Intake
 
     async def read(self, request: web.BaseRequest) -> bytes:
         """Raises InferenceError."""
@@ -41,7 +43,7 @@ class Bodies(NamedTuple):
                 data = request.content.read_nowait()
                 _check_size("the body", len(data), limit)
             else:
-                data = await self._receive(request, limit)
+                data = await self._receive_in_turn(request, limit)
         except (HttpProcessingError, web.RequestPayloadError) as error:
             raise invalid(f"the body cannot be read: {error}") from None
         if not data or coding not in _CODINGS:
@@ -58,6 +60,18 @@ class Bodies(NamedTuple):
         self.check_json(request.content_length or 0)
         data = await self.read(request)
         self.check_json(len(data))
+        return data
+
+    async def _receive_in_turn(self, request: web.BaseRequest, limit: int) -> bytes:
+        size, intake, data = request.content_length, self.intake, b""
+        if size is not None and size < LARGE_BYTES // 4:
+            return await self._receive(request, limit)
+        intake.expect(size or 0)
+        era = intake.try_enter() or await intake.enter(request.remote)
+        try:
+            data = await self._receive(request, limit)
+        finally:
+            intake.leave(era, len(data))
         return data
 
     async def _receive(self, request: web.BaseRequest, limit: int) -> bytes:

@@ -9,7 +9,7 @@ from inferlane.core import elements, strings
 from inferlane.core.datatypes import BF16, BYTES, STORAGE
 from inferlane.core.documents import overflowed, shown
 from inferlane.core.errors import invalid
-from inferlane.core.request import Request, Tensor
+from inferlane.core.request import Request, Tensor, part_of
 from inferlane.core.spec import ModelSpec, Shape, show
 from inferlane.http_api import fields
 
@@ -42,7 +42,7 @@ def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
                 f"'{model}', but only {len(body) - position} more follow the JSON"
             )
         if size:
-            tensor.data = body[position : position + size]
+            tensor.data = part_of(body, position, position + size)
             position += size
         request.inputs.append(tensor)
     if position < len(body):

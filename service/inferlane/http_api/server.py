@@ -49,6 +49,7 @@ class HttpServer:
             handler_cancellation=True,
             auto_decompress=False,  # it would inflate without a limit
             access_log=None,
+            read_bufsize=64 << 10,  # twice this waits on each connection until `Intake` admits it
             max_field_size=_MAX_HEADER_BYTES,
         )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)

@@ -1,9 +1,12 @@
 """What a worker is told when it starts."""
 
 import json
+import signal
 from typing import NamedTuple
 
 ENVIRONMENT_KEY = "_INFERLANE_WORKER"
+# Models use SIGUSR1 and SIGUSR2 for themselves.
+STACKS_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 2) - 2
 
 
 class Launch(NamedTuple):

@@ -140,6 +140,10 @@ class Verbosity(NamedTuple):
     verbose: bool
 
 
+class Collect(NamedTuple):
+    """Collect garbage, among which may be the sender of a request that is still open."""
+
+
 class Elsewhere(NamedTuple):
     """A reload has moved the callee of this local `Invoke`; send it again with its bytes."""
 
@@ -270,7 +274,7 @@ class Fatal(NamedTuple):
 
 Common: TypeAlias = Reply | Cancel | Release | Answer
 ToLane: TypeAlias = Open | Complete | Initialize | Probe | Finalize | Submit | Run
-ToWorker: TypeAlias = ToLane | Credit | Verbosity | Elsewhere
+ToWorker: TypeAlias = ToLane | Credit | Verbosity | Collect | Elsewhere
 Metering: TypeAlias = DeclareFamily | ForgetFamily | OpenSeries | UpdateSeries | ReadSeries
 FromModel: TypeAlias = Invoke | Throttle | AskReady | AskLocal | Load | Unload | Metering | Log
 FromWorker: TypeAlias = Done | Reschedule | Retry | Fatal | FromModel

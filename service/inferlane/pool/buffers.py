@@ -82,7 +82,7 @@ class SharedMemory:
     def new_region(self) -> Region:
         return Region(self._recycled.pop() if self._recycled else next(self._unused), self._recycle)
 
-    def store(self, data: bytes) -> Block:
+    def store(self, data: bytes | memoryview) -> Block:
         offset, size = self._allocator.store(data), len(data)
         return Block(self.arena, offset, size, lambda: self._allocator.free(offset, size))
 
@@ -145,13 +145,12 @@ class Payloads:
         try:
             if self._memory is None:
                 return bytes(tensor.content())
-            if isinstance(data, bytes):
-                data = tensor.data = self._memory.store(data)
+            if not isinstance(data, Block):
+                data = tensor.data = self._memory.store(tensor.content())
                 tensor.shared = False
         except (MemoryError, OSError) as error:
             message = f"no memory for the {tensor.nbytes} bytes of '{tensor.name}': {error}"
             raise InferenceError(Code.UNAVAILABLE, message) from None
-        assert isinstance(data, Block)
         token = next(self._tokens)
         loans[token] = data
         return (data.offset, data.nbytes, token)

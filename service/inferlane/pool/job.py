@@ -30,6 +30,9 @@ class JobOwner(Protocol):
 
     def lanes_for(self, job: "Job") -> "Sequence[Lane]": ...
 
+    def on_parked(self, job: "Job", parked: bool) -> None:
+        """A job whose client reads nothing need not begin."""
+
 
 class Dependent(Protocol):
     def on_parent_cancelled(self, job: "Job") -> None: ...
@@ -60,6 +63,7 @@ class Job:
         "paused",
         "request",
         "rescheduled",
+        "responses",
         "rows",
         "timer",
         "times",
@@ -97,7 +101,17 @@ class Job:
         self.on_blocked: Callable[[Job], None] | None = None
         self.held = False  # paused by its own model, whatever its consumer says
         self.owed = 0
+        self.responses = 0  # before the final one
         self.dependents: set[Dependent] | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether its producer may be waiting for its consumer."""
+        return self.owed >= WINDOW_BYTES // 2 and not self.cancelled
+
+    @property
+    def is_parked(self) -> bool:
+        return self.paused is Pauser.CLIENT and not self.responses
 
     def cancel(self) -> None:
         if self.deliver is None:
@@ -114,9 +128,13 @@ class Job:
 
     def pause(self, by: Pauser = Pauser.CLIENT) -> None:
         self.paused = by
+        if self.channel is None and self.deliver:
+            self.owner.on_parked(self, by is Pauser.CLIENT)
         self.acknowledge(0)
 
     def resume(self) -> None:
+        if self.paused is Pauser.CLIENT:
+            self.owner.on_parked(self, False)
         self.paused, self.overdraft = None, 0
         self.acknowledge(0)
 

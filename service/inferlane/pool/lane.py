@@ -17,11 +17,13 @@ from inferlane.pool.job import Batch, Job
 from inferlane.pool.link import Link
 from inferlane.pool.output import log_for_model
 from inferlane.pool.warmup import Warmup, warm_up
+from inferlane.pool.watchdog import Watchdog
 from inferlane.pool.worker import Worker
 
 _ids = itertools.count(1)
 
 _PROBE_SECONDS = 5.0
+_BUSY_PROBE_SECONDS = 0.04
 _STABLE_SECONDS = 30.0
 _MAX_RESTART_DELAY = 30.0
 _MAX_GUESSED_PARENTS = 64
@@ -65,6 +67,11 @@ class Lane:
         self.has_probe = False
         self.batches: deque[Batch] = deque()  # sent, and not yet done
         self.jobs: set[Job] = set()  # sent, and not yet answered in full
+        self.batches_done = self.jobs_sent = 0
+        self._watchdog = Watchdog(self)
+        self._is_stuck = False
+        self._was_ready = True
+        self._probe_began = 0.0
         self._threads = threads
         self._id = 0
         self._link: Link | None = None
@@ -146,6 +153,9 @@ class Lane:
                 refused.append((job, error.with_traceback(None)))
         self.batches.append(batch)
         link.channel.send(m.Run(self._id))
+        self.jobs_sent += len(jobs)
+        if self.spec.execute_timeout:
+            self._watchdog.watch()
         for job, refusal in refused:
             # Not at once: the caller may still be inside `submit`.
             asyncio.get_running_loop().call_soon(job.fail, refusal)
@@ -156,8 +166,24 @@ class Lane:
         # One question at a time, so that a hook that hangs does not pile up threads.
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._ask_ready())
-        done, _ = await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
-        return any(probe.result() for probe in done)
+            self._probe_began = time.monotonic()
+        probe, left = self._probe, self._probe_began + _PROBE_SECONDS - time.monotonic()
+        # A model that computes may keep its hook from running, and health checks must not wait.
+        wait = min(left, _BUSY_PROBE_SECONDS) if self.batches or self.jobs else left
+        await asyncio.wait([probe], timeout=max(wait, 0))
+        return probe.result() if probe.done() else wait < left and self._was_ready
+
+    def replace_stuck_worker(self) -> None:
+        cause = (
+            f"was replaced, since '{self.instance.name}' gave nothing for "
+            f"{self.spec.execute_timeout:g} s (inferlane.execute_timeout_secs)"
+        )
+        self._log(logging.ERROR, f"'{self.instance.name}' is stuck; its worker's stacks follow")
+        self._is_stuck = True
+        self._connected().end_stuck(cause)
+
+    def collect_garbage(self) -> None:
+        self._connected().channel.send(m.Collect())
 
     def jobs_of_unknown_thread(self) -> list[Job]:
         """All that a thread of the model's own might be working for."""
@@ -165,11 +191,14 @@ class Lane:
 
     def on_done(self, done: m.Done) -> None:
         batch = self.batches.popleft()
+        self.batches_done += 1
         for job in batch.jobs:
             if job.batch is batch:
                 job.batch = None
         if self.up and self.owner:
             self._failures = 0
+            if self.jobs and not self.batches:
+                self._watchdog.watch()
             self.owner.on_done(batch, done)
         elif again := [job for job in batch.jobs if job.rescheduled and self.warming]:
             for job in again:  # a warm-up sample, which has no queue to go back to
@@ -185,7 +214,8 @@ class Lane:
             if jobs := [link.take_back(job.id) for job in batch.jobs if job.batch is batch]:
                 jobs[0].owner.run_again(jobs)
         message = f"Stub process '{self.instance.name}' is not healthy: its worker {cause}"
-        self._fail_jobs(link, InferenceError(Code.INTERNAL, message))
+        code, self._is_stuck = Code.DEADLINE_EXCEEDED if self._is_stuck else Code.INTERNAL, False
+        self._fail_jobs(link, InferenceError(code, message))
         if was_up and not self.worker.retired:
             self._log(logging.ERROR, f"the worker of '{self.instance.name}' {cause}")
             stable = time.monotonic() - self._up_since > _STABLE_SECONDS
@@ -236,10 +266,11 @@ class Lane:
 
     async def _ask_ready(self) -> bool:
         try:
-            return bool(await self._connected().ask(lambda q: m.Probe(q, self._id)))
+            self._was_ready = bool(await self._connected().ask(lambda q: m.Probe(q, self._id)))
         except LoadError as error:
             self._log(logging.WARNING, f"is_ready failed: {error}")
-            return False
+            self._was_ready = False
+        return self._was_ready
 
     def _connected(self) -> Link:
         if self._link is None:

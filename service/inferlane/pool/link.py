@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from inferlane.core.errors import LoadError
 from inferlane.core.request import Response
 from inferlane.ipc import messages as m
+from inferlane.ipc.launch import STACKS_SIGNAL
 from inferlane.pool.bls import Callers
 from inferlane.pool.buffers import Payloads
 from inferlane.pool.channel import Channel
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # How long a worker may take to leave by itself, running its atexit hooks.
 _EXIT_SECONDS = 3.0
+_STACKS_SECONDS = 0.2
 
 
 class Link:
@@ -99,6 +101,12 @@ class Link:
         job.channel = job.batch = None
         return job
 
+    def end_stuck(self, cause: str) -> None:
+        """The worker prints its stacks at the signal, even if a model holds the interpreter."""
+        self._cause = cause
+        self.process.send_signal(STACKS_SIGNAL)
+        asyncio.get_running_loop().call_later(_STACKS_SECONDS, self.process.kill)
+
     async def close(self) -> None:
         self.channel.close()
         try:
@@ -148,6 +156,7 @@ class Link:
         job.times = times
         job.owner.on_response(job, Response(outputs, parameters, m.read_error(error), final))
         if not final:
+            job.responses += 1
             job.acknowledge(m.window_cost(wire_outputs))
 
     def _on_invoke(self, invoke: m.Invoke) -> None:

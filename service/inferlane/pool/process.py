@@ -73,6 +73,11 @@ class Process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
+    def send_signal(self, number: int) -> None:
+        if not self.exited.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
     def _wait(self) -> None:
         status = self._process.wait()
         with contextlib.suppress(RuntimeError):  # the loop has closed

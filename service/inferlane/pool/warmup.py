@@ -63,3 +63,6 @@ class _Batch:
 
     def lanes_for(self, job: Job) -> "Sequence[Lane]":
         return (self._lane,)
+
+    def on_parked(self, job: Job, parked: bool) -> None:
+        raise AssertionError("nobody pauses a warm-up job")

@@ -1,5 +1,7 @@
 """inferlane's own model settings: the `parameters` whose keys start with `inferlane.`."""
 
+import math
+
 from inferlane.core import hosting
 from inferlane.core.errors import ConfigError, suggestion
 from inferlane.core.spec import PYTHON, ModelSpec
@@ -8,11 +10,19 @@ from inferlane_protocol.model_config_pb2 import ModelConfig
 _PREFIX = "inferlane."
 
 MAX_QUEUE_BYTES = _PREFIX + "max_queue_bytes"
+EXECUTE_TIMEOUT = _PREFIX + "execute_timeout_secs"
 WORKER_GROUP = _PREFIX + "worker_group"
 MERGE_REQUESTS = _PREFIX + "merge_requests"
 ISOLATE_FAILURES = _PREFIX + "isolate_failures"
 _HOSTING = (hosting.API_INDEX, hosting.ARRAYS, hosting.CLASS_NAME, hosting.SCRIPT_ARGUMENTS)
-_KEYS = (MAX_QUEUE_BYTES, WORKER_GROUP, MERGE_REQUESTS, ISOLATE_FAILURES, *_HOSTING)
+_KEYS = (
+    MAX_QUEUE_BYTES,
+    EXECUTE_TIMEOUT,
+    WORKER_GROUP,
+    MERGE_REQUESTS,
+    ISOLATE_FAILURES,
+    *_HOSTING,
+)
 _FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
@@ -94,3 +104,14 @@ def positive_integer(config: ModelConfig, key: str, default: int) -> int:
     if not (value.isascii() and value.isdigit() and len(value) < 20 and int(value)):
         raise ConfigError(f"{key} must be a whole number above 0, got '{value}'", "parameters", key)
     return int(value)
+
+
+def seconds(config: ModelConfig, key: str) -> float:
+    """0 if it is not set."""
+    value = text(config, key) if key in config.parameters else "0"
+    try:
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    except ValueError:
+        pass
+    raise ConfigError(f"{key} must be a number of seconds, got '{value}'", "parameters", key)

@@ -70,6 +70,7 @@ def full_spec(config: pb.ModelConfig, placement: ModelSpec) -> ModelSpec:
         batching=batching,
         queue=queue_policy(config),
         sequences=sequence_policy(config, placement.folder),
+        execute_timeout=settings.seconds(config, settings.EXECUTE_TIMEOUT),
         cached=config.response_cache.enable,
         steps=_steps(config) if config.platform == ENSEMBLE else (),
         max_inflight_steps=config.ensemble_scheduling.max_inflight_requests,

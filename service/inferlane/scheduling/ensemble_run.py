@@ -111,6 +111,8 @@ class StageRun:
 
     def set_paused(self, paused: Pauser | None) -> None:
         self._paused = paused
+        for call in list(self._calls.values()):
+            call.pause(paused) if paused is Pauser.CLIENT else call.resume()
         if self._rest:
             self._rest.set_paused(paused)
 
@@ -120,6 +122,8 @@ class StageRun:
             for step in ready:
                 on_response = functools.partial(self._on_response, step)
                 self._calls[step] = journey.submit(step, self._values, on_response)
+                if self._paused is Pauser.CLIENT:
+                    self._calls[step].pause()
             if self._calls:
                 return
             if stream := journey.route.stages[self._index].stream:

@@ -22,7 +22,7 @@ from inferlane.scheduling.queue import Queue, full
 from inferlane.scheduling.sequence_queue import SequenceQueue
 from inferlane.scheduling.stalls import StallBreaker
 
-MAX_OPEN_REQUESTS = 65_536
+MAX_OPEN_REQUESTS = 16_384
 
 # A lone instance runs its requests in order whoever holds them, so they may wait in its worker.
 # It then never idles while the front end is busy, and their messages share writes.
@@ -67,6 +67,7 @@ class ScheduledModel:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
         self._any_broken = False
+        self._answer_bytes = _MAX_BYTES_SENT_AHEAD // 4  # of the last one; a guess until then
         self._predecessor: ScheduledModel | None = None
         self._successor: ScheduledModel | None = None
         self._drained: asyncio.Event | None = None
@@ -79,7 +80,9 @@ class ScheduledModel:
         if self._predecessor and (earlier := self._predecessor._claimant(request)):
             return earlier.submit(request, deliver)
         rows, batch_key, _, _ = self._inputs.accept(request)
-        nbytes = sum([tensor.nbytes for tensor in request.inputs])
+        nbytes = sum([tensor.nbytes for tensor in request.inputs]) + len(request.id)
+        if request.parameters:
+            nbytes += sum([len(k) + len(str(v)) for k, v in request.parameters.items()])
         job = Job(self, request, deliver, rows, nbytes, batch_key)
         try:
             self._admit(job)
@@ -153,6 +156,9 @@ class ScheduledModel:
     def on_response(self, job: Job, response: Response) -> None:
         if response.outputs is not None and job.deliver:
             rows = None if self.spec.decoupled or not job.request.inputs else job.rows
+            self._answer_bytes = 0
+            for tensor in response.outputs:
+                self._answer_bytes += tensor.nbytes
             try:
                 self._queue.on_answer(job, response)
                 self._outputs.check(response.outputs, rows)
@@ -162,6 +168,11 @@ class ScheduledModel:
             cancelled = response.error.code is Code.CANCELLED
             job.failure = job.failure or (Failure.CANCELED if cancelled else Failure.BACKEND)
         (self._ordering.pass_on if self._ordering else self._pass_on)(job, response)
+
+    def on_parked(self, job: Job, parked: bool) -> None:
+        self._queue.park(job, parked)
+        if not parked and job.channel is None:
+            self.dispatch_soon()
 
     def withdraw(self, job: Job) -> None:
         self._end(job)
@@ -200,7 +211,7 @@ class ScheduledModel:
 
     def _admit(self, job: Job) -> None:
         name, max_bytes = self.spec.name, self.spec.queue.max_bytes
-        if self._open and self._open_bytes + job.nbytes > max_bytes:
+        if self._open_bytes >= max_bytes:
             raise full(
                 f"model '{name}' holds {self._open_bytes} bytes of requests, and its parameter "
                 f"inferlane.max_queue_bytes is {max_bytes}"
@@ -296,7 +307,8 @@ class ScheduledModel:
         return (
             self._sends_ahead
             and sent < _MAX_SENT_AHEAD
-            and sent * lane.batches[-1].jobs[0].nbytes < _MAX_BYTES_SENT_AHEAD
+            and sent * (lane.batches[-1].jobs[0].nbytes + self._answer_bytes)
+            < _MAX_BYTES_SENT_AHEAD
         )
 
     def _take_again(self, lane: Lane) -> list[Job]:

@@ -43,6 +43,7 @@ class PriorityQueue:
         # There may be 2**64 of them, so only the default one stays while it is empty.
         self._levels = {spec.queue.default_level: _Level()}
         self._waiting: set[Job] = set()
+        self._parked: set[Job] = set()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -77,6 +78,7 @@ class PriorityQueue:
         if job not in self._waiting:
             return
         self._waiting.remove(job)
+        self._parked.discard(job)
         level = self._levels[job.level]
         del (level.timely if job in level.timely else level.delayed)[job]
         if job.level != self._spec.queue.default_level and not level:
@@ -84,8 +86,14 @@ class PriorityQueue:
         if job.timer:
             job.timer.cancel()
 
+    def park(self, job: Job, parked: bool) -> None:
+        if job in self._waiting:
+            (self._parked.add if parked else self._parked.discard)(job)
+
     def take_for(self, lane: Lane) -> list[Job]:
         waiting: Iterable[Job] = self
+        if self._parked:
+            waiting = itertools.filterfalse(self._parked.__contains__, waiting)
         if not self._one_worker:
             waiting = (job for job in waiting if job.request.home in (None, lane.worker))
         if (policy := self._spec.batching) is None:

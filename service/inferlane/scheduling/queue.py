@@ -31,6 +31,9 @@ class Queue(Protocol):
     def remove(self, job: Job) -> None:
         """The job has ended, in the queue or after leaving it."""
 
+    def park(self, job: Job, parked: bool) -> None:
+        """Pass the job over for now, or stop doing so."""
+
     def take_for(self, lane: Lane) -> list[Job]:
         """The lane's next batch, if one is due."""
 

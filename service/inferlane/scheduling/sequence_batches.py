@@ -58,5 +58,8 @@ class _Nobody:
     def lanes_for(self, job: Job) -> Sequence[Lane]:
         return ()
 
+    def on_parked(self, job: Job, parked: bool) -> None:
+        pass
+
 
 _NOBODY = _Nobody()

@@ -125,9 +125,12 @@ class SequenceQueue:
                 self._break_off(sequence, 0, _NOT_RUN if is_up else _DIED)
             self._finish(job)
 
+    def park(self, job: Job, parked: bool) -> None:
+        """`take_for` sees it on the job."""
+
     def take_for(self, lane: Lane) -> list[Job]:
         seats = self._seats[lane]
-        heads = {sequence.waiting[0]: sequence.slot for sequence in seats.ready}
+        heads = {s.waiting[0]: s.slot for s in seats.ready if not s.waiting[0].is_parked}
         now = time.monotonic()
         jobs, due = self._batcher.choose(heads, now)
         if due > now:

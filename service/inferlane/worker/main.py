@@ -77,6 +77,8 @@ class Worker:
                 self._connection.calls.on_answer(message)
             case m.Elsewhere(call_id):
                 self._connection.calls.on_elsewhere(call_id)
+            case m.Collect():
+                threading.Thread(target=gc.collect, daemon=True).start()  # finalizers may block
             case m.Verbosity(verbose):
                 self._connections.verbose = verbose
             case m.Open(question_id, lane_id, instance):

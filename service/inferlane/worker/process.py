@@ -9,7 +9,7 @@ import sys
 import threading
 
 from inferlane.core.allocator import keep_large_blocks
-from inferlane.ipc.launch import Launch
+from inferlane.ipc.launch import STACKS_SIGNAL, Launch
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -21,6 +21,7 @@ def prepare(launch: Launch) -> None:
     _die_with_front_end(launch.lifeline_fd)
     _leave_stopping_to_front_end()
     faulthandler.enable()
+    faulthandler.register(STACKS_SIGNAL)
     keep_large_blocks()
     sys.argv = [""]  # as on Triton; models hand it to unittest and argparse
 

@@ -48,6 +48,7 @@ class ModelHost:
         self.unload_model = letting_others_load(services.unload_model)
         self.declare_family = services.declare_family
         self.takes_device_tensors = False
+        self.executing: int | None = None  # the thread that is in `execute`
         self.lasting_threads: frozenset[threading.Thread] = frozenset()
 
     def log(self, level: int, message: str) -> None:
@@ -71,13 +72,18 @@ class ModelHost:
             request._timeout,
             streaming,
             self._parents(batch),
-            batch is not None and batch.holds_lane,
+            batch.holds_lane if batch else self._execute_waits(),
         )
         if preferred := request._preferred_memory:
             on_device = preferred.preferred_memory_type == TRITONSERVER_MEMORY_GPU
         else:
             on_device = self.takes_device_tensors
         return _Answers(self._services.call(call), self._services, on_device)
+
+    def _execute_waits(self) -> bool:
+        from inferlane.runtimes.triton_python.waiting import is_awaited_by  # slow to import
+
+        return self.executing is not None and is_awaited_by(self.executing)
 
     def _parents(self, batch: Serving | None) -> list[int] | None:
         """None where it cannot be told: a task inherits its context, and may serve others too."""

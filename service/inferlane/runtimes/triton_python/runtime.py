@@ -17,7 +17,7 @@ from inferlane.runtimes.failures import batch_failure, model_traceback
 from inferlane.runtimes.namespaces import Namespace
 from inferlane.runtimes.triton_python.host import ModelHost, Serving, current_task, serving
 from inferlane.runtimes.triton_python.loader import import_model
-from inferlane.runtimes.triton_python.sender import Origin, Sender
+from inferlane.runtimes.triton_python.sender import Origin, Sender, fail_senders_of_dying_threads
 from inferlane.runtimes.triton_python.sharing import tell_models_apart
 from triton_python_backend_utils import (
     InferenceRequest,
@@ -84,6 +84,8 @@ class PythonRuntime:
         decoupled = using_decoupled_model_transaction_policy(config)
         iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._origin = self._origin._replace(decoupled=decoupled, iterative=iterative)
+        if decoupled:
+            fail_senders_of_dying_threads()
         force_cpu = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
         self._host.takes_device_tensors = force_cpu.get("string_value") == "no"
         model = self._class()
@@ -120,6 +122,7 @@ class PythonRuntime:
         senders = [cast(Sender, task.keepsake) or Sender(task, self._origin) for task in tasks]
         batch = Serving([call_id for task in tasks for call_id in task.call_ids], True)
         token = serving.set(batch)
+        self._host.executing = threading.get_ident()
         try:
             result = self._model.execute(list(map(self._request, tasks, senders)))
             if self._origin.decoupled and not self._origin.iterative and isawaitable(result):
@@ -133,6 +136,7 @@ class PythonRuntime:
             self._failer(senders)(error)
         finally:
             batch.holds_lane = False
+            self._host.executing = None
             serving.reset(token)
 
     def when_finished(self, callback: Callable[[], None]) -> None:
