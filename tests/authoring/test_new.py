@@ -25,6 +25,10 @@ def test_the_tests_that_it_writes_pass(project):
     assert "6 passed" in done.stdout, done.stdout
 
 
+def test_check_has_nothing_to_say(project):
+    assert run("check", project / "models").stdout == "5 models checked: no problems\n"
+
+
 def test_the_models_load_without_a_warning(project):
     with Server(project / "models") as server:
         client = server.ready().client()

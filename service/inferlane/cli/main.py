@@ -3,6 +3,7 @@
 import click
 
 from inferlane import __version__
+from inferlane.cli.check import check
 from inferlane.cli.graph import graph
 from inferlane.cli.infer import infer
 from inferlane.cli.models import models
@@ -16,5 +17,5 @@ def main() -> None:
     """An inference server for Triton model repositories."""
 
 
-for command in (new, serve, infer, models, graph):
+for command in (new, check, serve, infer, models, graph):
     main.add_command(command)

@@ -9,7 +9,15 @@ import click
 from click.core import ParameterSource
 
 from inferlane.api.log_settings import LogSettings
-from inferlane.cli import access_flags, mesh_flags, parent, serve_flags, sources, triton_flags
+from inferlane.cli import (
+    access_flags,
+    development_flags,
+    mesh_flags,
+    parent,
+    serve_flags,
+    sources,
+    triton_flags,
+)
 from inferlane.cli.options import Command
 from inferlane.core import hosting
 from inferlane.core.errors import StartupError
@@ -32,11 +40,13 @@ def serve(path: str | None, **options: Any) -> None:
     PATH may also be an archive, or a URL such as s3://bucket/models.
 
     \b
-    Example:
+    Examples:
+      inferlane serve models/ --reload
       inferlane serve models/ --grpc-port 9001
     """
     logs = _open_log(options)
     triton_flags.review(options)
+    development_flags.apply(options)
     given = (*([path] if path else []), *options["model_repository"])
     if not given:
         raise click.UsageError("give a model repository, as PATH or with --model-repository")
@@ -59,7 +69,10 @@ def serve(path: str | None, **options: Any) -> None:
     is_polled = options["model_control_mode"] == "poll"
     try:
         guards = _guards(options)
-        with sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths:
+        with (
+            sources.local_paths(given, options["download_dir"], is_polled=is_polled) as paths,
+            development_flags.terminal_kept(options),
+        ):
             app.run(replace(_settings(paths, logs, options), **guards), on_ready)
     except StartupError as error:
         if logs.is_json:
@@ -106,6 +119,8 @@ def _settings(paths: tuple[Path, ...], logs: LogSettings, options: dict[str, Any
             options["repository_poll_secs"],
             options["allow_model_upload"],
             options["strict_readiness"],
+            watch=options["reload"],
+            debugged=options["debug"],
         ),
         grpc=address("grpc"),
         http=address("http"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from inferlane.cli import access_flags, mesh_flags, triton_flags
+from inferlane.cli import access_flags, development_flags, mesh_flags, triton_flags
 from inferlane.cli.options import Decorator, option, switch
 from inferlane.cli.sources import Source
 
@@ -193,6 +193,14 @@ _LOG = [
 
 def declare(command: Callable[..., None]) -> Callable[..., None]:
     command = triton_flags.declare(command)
-    for flag in reversed([*_MODELS, *_NETWORK, *access_flags.FLAGS, *mesh_flags.FLAGS, *_LOG]):
+    groups = (
+        development_flags.FLAGS,
+        _MODELS,
+        _NETWORK,
+        access_flags.FLAGS,
+        mesh_flags.FLAGS,
+        _LOG,
+    )
+    for flag in reversed([flag for group in groups for flag in group]):
         command = flag(command)
     return command

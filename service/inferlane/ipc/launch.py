@@ -2,6 +2,7 @@
 
 import json
 import signal
+from collections.abc import Sequence
 from typing import NamedTuple
 
 ENVIRONMENT_KEY = "_INFERLANE_WORKER"
@@ -16,6 +17,8 @@ class Launch(NamedTuple):
     arena_fd: int | None
     region: int
     shared: bool  # whether it holds several lanes
+    imports: Sequence[str]
+    has_terminal: bool
 
     def dump(self) -> str:
         return json.dumps(self)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from inferlane.ipc.launch import ENVIRONMENT_KEY, Launch
@@ -21,6 +21,8 @@ class Launcher:
 
     command: tuple[str, ...] = (sys.executable, "-u", "-P", "-m", "inferlane.worker")
     variables: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    imports: Sequence[str] = ()  # that a spare worker does ahead
+    has_terminal: bool = False  # it shares this process's standard input and output
 
 
 class Process:
@@ -52,11 +54,20 @@ class Process:
             theirs.callback(os.close, output_fd)
             ours.callback(os.close, output)
 
-            launch = Launch(channel_fd, door_fd, lifeline_fd, arena_fd, region, shared)
+            launch = Launch(
+                channel_fd,
+                door_fd,
+                lifeline_fd,
+                arena_fd,
+                region,
+                shared,
+                launcher.imports,
+                launcher.has_terminal,
+            )
             self._process = subprocess.Popen(
                 (*launcher.command, label),  # the label is for `ps`
-                stdin=subprocess.DEVNULL,
-                stdout=output_fd,
+                stdin=None if launcher.has_terminal else subprocess.DEVNULL,
+                stdout=None if launcher.has_terminal else output_fd,
                 stderr=output_fd,
                 env={**launcher.variables, ENVIRONMENT_KEY: launch.dump()},
                 pass_fds=[f for f in (channel_fd, door_fd, lifeline_fd, arena_fd) if f is not None],

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from inferlane.core import lfs
 from inferlane.core.errors import ConfigError, LoadError
-from inferlane.repository.config_outline import Outline, tokens
+from inferlane.repository.config_outline import FieldPath, Outline, tokens
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 CONFIG_NAME = "config.pbtxt"
@@ -45,11 +45,13 @@ class ConfigFile:
 
     def locate(self, error: ConfigError) -> LoadError:
         """The same error, at the line of the nearest field that the file has."""
+        return LoadError(self._at(self.line_of(error.path), str(error)))
+
+    def line_of(self, path: FieldPath) -> int | None:
         lines = Outline(self.text).lines
-        path = error.path
         while path and path not in lines:
             path = path[:-1]
-        return LoadError(self._at(lines.get(path), str(error)))
+        return lines.get(path)
 
     def _explain(self, error: text_format.ParseError) -> str:
         if lfs.is_pointer(self.text.encode()):

@@ -49,6 +49,9 @@ class Outline:
         self.lines: dict[FieldPath, int] = {}
         self.mistake: Mistake | None = None
         self._rest = deque(tokens(text))
+        self._count = len(self._rest)
+        # Where the field that was begun last has its name, and the block that it is in.
+        self.last_field: tuple[int, FieldPath] = (0, ())
         self._end = Token("", self._rest[-1].line if self._rest else 1)
         self._previous = self._last = self._end  # the two tokens that were taken last
         counts = Counter(token.text for token in self._rest)
@@ -58,11 +61,17 @@ class Outline:
         except Mistake as mistake:
             self.mistake = mistake
 
+    @property
+    def taken(self) -> int:
+        """How many tokens were read."""
+        return self._count - len(self._rest)
+
     def _block(self, kind: Any, path: FieldPath, opener: Token | None) -> None:
         closer = _CLOSERS[opener.text] if opener else ""
         counts: Counter[str] = Counter()
         given: dict[str, Token] = {}
         while (name := self._take()).text != closer:
+            self.last_field = (self.taken - 1, path)
             if (field := kind.fields_by_name.get(name.text)) is None:
                 raise self._not_a_field(name, kind, opener)
             slot = field.containing_oneof.name if field.containing_oneof else field.name

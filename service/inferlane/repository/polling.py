@@ -1,9 +1,10 @@
 """The control mode `poll`: the served models follow the repository."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
 from inferlane.core.errors import StartupError, describe
@@ -14,6 +15,7 @@ _log = logging.getLogger("inferlane")
 
 # A folder that changes within this time is taken to be in the middle of a copy.
 _SETTLE_SECONDS = 0.25
+_WATCHED_SETTLE_SECONDS = 0.05
 _MAX_RETRY_SECONDS = 300.0
 
 Folders = dict[str, list[Path]]
@@ -33,10 +35,23 @@ class Poller:
         self._installs = roster.installs
         self._retries: dict[str, int] = {}  # since a failed model's files last changed
         self._retry_at: dict[str, float] = {}
+        self._saved = asyncio.Event()
+        self._is_watched = False
+
+    def watch(self, paths: Sequence[Path]) -> None:
+        """Act on a save at once. A failure then waits for the next, and does not fill the log."""
+        from inferlane.repository import watching  # which most servers never need
+
+        self._is_watched = True
+        self._roster.spawn(watching.watch(paths, self._saved))
+        _log.info("watching %s for changes", ", ".join(map(str, paths)))
 
     async def run(self, seconds: float) -> None:
         while True:
-            await asyncio.sleep(seconds)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._saved.wait()
+            self._saved.clear()
             try:
                 await self._poll()
                 self._complaint = ""
@@ -50,7 +65,7 @@ class Poller:
         folders, changed, gone = await self._differences()
         settled = folders.keys() - changed.keys()
         if changed or gone:
-            await asyncio.sleep(_SETTLE_SECONDS)
+            await asyncio.sleep(_WATCHED_SETTLE_SECONDS if self._is_watched else _SETTLE_SECONDS)
             folders, still_changed, still_gone = await self._differences()
             changed = dict(changed.items() & still_changed.items())
             gone &= still_gone
@@ -58,7 +73,7 @@ class Poller:
         entries = self._roster.entries
         for name in gone:
             self._roster.unload(entries[name])
-        due = {*changed, *self._due_again(settled)}
+        due = {*changed, *(() if self._is_watched else self._due_again(settled))}
         if self._installs != (installs := self._roster.installs):  # a missing member may have come
             due |= {n for n, e in entries.items() if e.failure and e.is_ensemble and n in settled}
             self._installs = installs
@@ -67,7 +82,9 @@ class Poller:
             for name in sorted(due):
                 update.begin(name)
                 entries[name].required = True
-            self._roster.spawn(update.finish())  # a slow load must not hold up the others
+            done = self._roster.spawn(update.finish())  # a slow load must not hold up the others
+            if self._is_watched:  # a model that was saved while it loaded has been passed over
+                done.add_done_callback(lambda _: self._saved.set())
 
     def _due_again(self, unchanged: set[str]) -> Iterator[str]:
         """A load may have failed for a cause outside the folder, such as a missing package."""

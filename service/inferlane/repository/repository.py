@@ -39,6 +39,8 @@ class Control:
     poll_seconds: float = 15.0
     allow_upload: bool = False
     strict_readiness: bool = True
+    watch: bool = False  # in poll mode, for an author who is waiting
+    debugged: str = ""  # the model that has the terminal
 
 
 class Repository:
@@ -46,7 +48,7 @@ class Repository:
 
     def __init__(self, control: Control, launcher: Launcher, options: LoadOptions) -> None:
         self.control = control
-        self.pool = Pool(launcher, self)
+        self.pool = Pool(launcher, self, keeps_spares=control.watch, debugged=control.debugged)
         self.leaving = False  # it reports not ready
         self.closing = False  # and takes no more from clients
         self._options = options
@@ -64,6 +66,9 @@ class Repository:
         for name in self._initial:
             if name not in self._folders:
                 raise StartupError(self._unknown(name).message)
+        if control.debugged and control.debugged not in self._folders:
+            near = suggestion(control.debugged, self._folders)
+            raise StartupError(f"--debug: no model is named '{control.debugged}'{near}")
 
     async def load_initial(self) -> list[str]:
         """Load what can be loaded, and return the names of the rest."""
@@ -76,6 +81,8 @@ class Repository:
         self._announce()
         if self.control.mode is Mode.POLL:
             poller = Poller(self._roster, self._scan, self._new_update)
+            if self.control.watch:
+                poller.watch(self.control.paths)
             self._roster.spawn(poller.run(self.control.poll_seconds))
         return sorted(update.failures)
 
@@ -221,6 +228,9 @@ class Repository:
             else status._replace(state=State.UNAVAILABLE, reason="the model is not ready")
             for status, is_ready in zip(statuses, ready, strict=True)
         ]
+
+    def failures(self) -> dict[str, LoadError]:
+        return {name: entry.failure for name, entry in self._entries.items() if entry.failure}
 
     def next_change(self) -> asyncio.Event:
         """Set the next time that a model loads, loses an instance or regains one."""

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inferlane.core.errors import ConfigError, LoadError
@@ -73,24 +73,32 @@ def read_source(name: str, folder: Path, options: LoadOptions, override: Overrid
             log_for_model(name, logging.WARNING, warning)
         file = ConfigFile.read(folder, options.config_name)
         config = file.parse()
+    wants_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)
     with pointing_at(file):
-        check_support(config)
-        layout = script_layout(script) if script else flat_layout(folder, config)
-        versions = [1] if layout else select_versions(folder, config)
-        placed = bool(config.instance_group)
-        source = Source(
-            folder, file, config, versions, override, bool(layout), bool(script), placed
-        )
-        if layout := layout or find_layout(folder / str(versions[-1]), config):
-            config.backend, config.default_model_filename = layout
-            for key, value in options.hosted_parameters:
-                if value and key not in config.parameters:
-                    config.parameters[key].string_value = value
-        if options.renamed:
-            config.name = name
-        wants_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)
-        fill_defaults(config, name, folder / str(source.versions[-1]), options.hardware)
+        source = replace(assemble(name, script or folder, file, config, options), override=override)
         source.warn([*check_backend_support(config), *unknown_settings(config)])
     if wants_gpu and not options.hardware.gpus:
         log_for_model(name, logging.WARNING, "there is no GPU, so KIND_GPU runs on the CPU")
+    return source
+
+
+def assemble(
+    name: str, path: Path, file: ConfigFile, config: ModelConfig, options: LoadOptions
+) -> Source:
+    """Fills in the config of the folder or script at `path`. Its errors name no line yet."""
+    script = path if path.is_file() else None
+    folder = path.parent if script else path
+    check_support(config)
+    layout = script_layout(script) if script else flat_layout(folder, config)
+    versions = [1] if layout else select_versions(folder, config)
+    placed = bool(config.instance_group)
+    source = Source(folder, file, config, versions, None, bool(layout), bool(script), placed)
+    if layout := layout or find_layout(folder / str(versions[-1]), config):
+        config.backend, config.default_model_filename = layout
+        for key, value in options.hosted_parameters:
+            if value and key not in config.parameters:
+                config.parameters[key].string_value = value
+    if options.renamed:
+        config.name = name
+    fill_defaults(config, name, folder / str(versions[-1]), options.hardware)
     return source

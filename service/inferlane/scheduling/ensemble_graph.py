@@ -28,7 +28,7 @@ def check_graph(ensemble: ModelSpec, members: Sequence[ModelSpec]) -> Graph:
     """Raises ConfigError. `members` has the model of each step."""
     steps = ensemble.steps
     for index, (step, member) in enumerate(zip(steps, members, strict=True)):
-        _check_member(ensemble, index, step, member)
+        check_member(ensemble, index, step, member)
     sources = {name: _End(ensemble, tensor) for name, tensor in ensemble.inputs.items()}
     producers: dict[str, int] = {}
     for index, step in enumerate(steps):
@@ -47,7 +47,7 @@ def check_graph(ensemble: ModelSpec, members: Sequence[ModelSpec]) -> Graph:
     return Graph(order, depth, producers, decoupled)
 
 
-def _check_member(ensemble: ModelSpec, index: int, step: StepSpec, member: ModelSpec) -> None:
+def check_member(ensemble: ModelSpec, index: int, step: StepSpec, member: ModelSpec) -> None:
     where = (*_STEPS, index)
     if 0 < member.max_batch_size < ensemble.max_batch_size:
         raise ConfigError(

@@ -19,6 +19,7 @@ from inferlane.runtimes.registry import open_runtime
 from inferlane.worker import process
 from inferlane.worker.connection import Connection, Connections
 from inferlane.worker.lane import Lane
+from inferlane.worker.preloading import preload
 from inferlane.worker.services import LaneServices
 from inferlane.worker.task import RequestTask, TaskContext
 
@@ -133,4 +134,5 @@ def _serve(lane: list[Lane]) -> None:
 def main(platform: Platform | None = None, runtimes: RuntimeFactory = open_runtime) -> None:
     launch = Launch.load(os.environ.pop(ENVIRONMENT_KEY))
     process.prepare(launch)
+    preload(launch.imports)
     Worker(launch, platform or CudaPlatform(), runtimes).run()

@@ -24,6 +24,14 @@ def prepare(launch: Launch) -> None:
     faulthandler.register(STACKS_SIGNAL)
     keep_large_blocks()
     sys.argv = [""]  # as on Triton; models hand it to unittest and argparse
+    if not launch.has_terminal and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _pass_breakpoint
+
+
+def _pass_breakpoint(*arguments: object, **options: object) -> None:
+    caller = sys._getframe(1)
+    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    print(f"passing the breakpoint() at {place}; to stop there, serve with --debug MODEL")
 
 
 def end_process_group() -> None:

@@ -1,0 +1,1 @@
+"""`inferlane check`: the server's own checks, carried on past each failure."""

@@ -1,0 +1,39 @@
+"""Checks every model of some repositories."""
+
+from inferlane.checking import trial
+from inferlane.checking.findings import Finding, Severity
+from inferlane.checking.model import CheckedModel
+from inferlane.checking.speed import lost_speed
+from inferlane.checking.wiring import Wiring
+from inferlane.core.errors import LoadError
+from inferlane.repository.discovery import find_models
+from inferlane.repository.repository import Control
+from inferlane.repository.source import LoadOptions
+
+
+def check_models(control: Control, options: LoadOptions, *, load: bool) -> dict[str, list[Finding]]:
+    """Each model's findings, in the order of their lines. Raises StartupError."""
+    models = {}
+    for name, paths in find_models(control.paths, control.lone_name).items():
+        model = models[name] = CheckedModel(name, paths[0], options)
+        try:
+            model.check()
+        except OSError as error:
+            model.report(
+                Severity.ERROR, LoadError(f"cannot read {error.filename}: {error.strerror}")
+            )
+        for other in paths[1:]:
+            model.report(Severity.ERROR, LoadError(f"{other} has the same name"))
+    wiring = Wiring(models, will_load=load)
+    for name in models:
+        wiring.check(name)
+    if load:
+        trial.load(models, control, options)
+    for model in models.values():
+        if model.config:
+            hints = lost_speed(model.config, model.source_code, is_final=not model.is_completed)
+            model.remark(Severity.SPEED, hints)
+    return {
+        name: sorted(model.findings, key=lambda finding: (finding.file, finding.line or 0))
+        for name, model in models.items()
+    }
