@@ -118,6 +118,7 @@ class Server:
                     self.repository,
                     settings.access,
                     settings.http_tls,
+                    stall,
                     cpu_metrics=settings.cpu_metrics,
                 )
                 exits.push_async_callback(metrics.stop)

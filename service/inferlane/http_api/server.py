@@ -7,6 +7,7 @@ import re
 
 from aiohttp import web
 
+from inferlane.api.connections import WatchfulServer
 from inferlane.api.listening import listen
 from inferlane.api.service import Service
 from inferlane.api.tls import Tls
@@ -26,6 +27,7 @@ _protocol_log = logging.getLogger("aiohttp.server")
 _protocol_log.setLevel(logging.CRITICAL)
 
 _TRY = "; the routes are the v2 protocol's, such as /v2/health/live"
+_OUT_OF_TIME = "the server stopped before the request was answered (--exit-timeout-secs)"
 _MAX_HEADER_BYTES = 64 << 10  # tokens with many claims pass aiohttp's 8 KB
 
 
@@ -42,13 +44,13 @@ class HttpServer:
         self._scripts = ScriptRoutes(service.repository)
         # aiohttp runs each request in a task of its own.
         self._working: set[asyncio.Task[object]] = set()
-        self._draining = False
+        self._draining = self._out_of_time = False
         self._tls = tls
-        server = web.Server(
+        server = WatchfulServer(
             wrapped(self._handle, service, self._route),
+            bodies.stall_seconds,
             handler_cancellation=True,
             auto_decompress=False,  # it would inflate without a limit
-            access_log=None,
             read_bufsize=64 << 10,  # twice this waits on each connection until `Intake` admits it
             max_field_size=_MAX_HEADER_BYTES,
         )
@@ -63,6 +65,7 @@ class HttpServer:
         self._draining = True
         if self._working:
             await asyncio.wait(self._working, timeout=grace)
+        self._out_of_time = True
         for task in self._working:
             task.cancel()
 
@@ -86,6 +89,8 @@ class HttpServer:
             with contextlib.suppress(ConnectionError):
                 await response.prepare(http)
                 await response.write_eof()
+            if isinstance(response, web.Response):
+                response.body = None  # aiohttp keeps a connection's last response while it idles
             return response
         finally:
             self._working.discard(task)
@@ -112,6 +117,10 @@ class HttpServer:
             return await route.handler(self._gateway, http, *parts)
         except InferenceError as error:
             return refusal(error.with_traceback(None))
+        except asyncio.CancelledError:
+            if not self._out_of_time or http.writer.output_size:
+                raise  # a body that has begun is cut short, which its client can tell
+            return refusal(InferenceError(Code.UNAVAILABLE, _OUT_OF_TIME))
         except Exception as error:
             if not isinstance(error, ConnectionError):
                 _log.exception("%s %s failed", http.method, http.path)

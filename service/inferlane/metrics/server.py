@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from inferlane.api.access import CHALLENGE, HEADER, Access, Need
+from inferlane.api.connections import WatchfulServer
 from inferlane.api.listening import listen
 from inferlane.api.tls import Tls
 from inferlane.metrics import exposition, models
@@ -15,16 +16,20 @@ from inferlane.scheduling.cache import ResponseCache
 
 class MetricsServer:
     def __init__(
-        self, repository: Repository, access: Access | None, tls: Tls | None, *, cpu_metrics: bool
+        self,
+        repository: Repository,
+        access: Access | None,
+        tls: Tls | None,
+        stall_seconds: float,
+        *,
+        cpu_metrics: bool,
     ) -> None:
         self._access = access
         self._tls = tls
         self._repository = repository
         self._machine = Machine() if cpu_metrics else None
-        app = web.Application()
-        for path in ("/metrics", "/metrics/"):
-            app.router.add_get(path, self._scrape)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        server = WatchfulServer(self._scrape, stall_seconds)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the port."""
@@ -33,7 +38,11 @@ class MetricsServer:
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _scrape(self, request: web.BaseRequest) -> web.Response:
+        if request.path not in ("/metrics", "/metrics/"):
+            raise web.HTTPNotFound
+        if request.method not in ("GET", "HEAD"):
+            raise web.HTTPMethodNotAllowed(request.method, ("GET", "HEAD"))
         if self._access and (
             error := self._access.admit(Need.USE, request.headers.get(HEADER, ""))
         ):

@@ -2,23 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import re
+import secrets
 import shutil
+import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf import json_format
 
-from inferlane.core.errors import InferenceError, LoadError, invalid
+from inferlane.core.errors import Code, InferenceError, LoadError, invalid
 from inferlane.repository import files as config_files
 from inferlane.repository.config_file import ConfigFile
 from inferlane_protocol.model_config_pb2 import ModelConfig
 
 FILE_PREFIX = "file:"
+
+_SWEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("sweeper.py")))
 
 
 def check_name(name: str) -> None:
@@ -46,7 +53,11 @@ class Override:
         self.folder: Path | None = None
         self._holders = 1  # the load that brought it
         if files:
-            root = tempfile.mkdtemp(prefix="inferlane-upload-")
+            try:
+                root = tempfile.mkdtemp(prefix=_swept().prefix)
+            except OSError as error:
+                message = f"cannot store the files of '{name}': {error.strerror}; set TMPDIR"
+                raise InferenceError(Code.UNAVAILABLE, message) from None
             # Also runs by itself, if the load is given up before it begins.
             self._remove = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
             self.folder = Path(root, name)
@@ -84,6 +95,19 @@ class Override:
         config = ModelConfig()
         config.CopyFrom(self._config)
         return config
+
+
+class _Swept(NamedTuple):
+    prefix: str
+    sweeper: "subprocess.Popen[bytes]"
+
+
+@functools.cache
+def _swept() -> _Swept:
+    """Temporary folders whose names start so are removed when this process ends, however."""
+    prefix = f"inferlane-upload-{secrets.token_hex(8)}-"
+    command = (*_SWEEPER, os.path.join(tempfile.gettempdir(), prefix))
+    return _Swept(prefix, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
 
 
 def _store(folder: Path, key: str, content: bytes) -> None:
