@@ -102,6 +102,10 @@ class Client:
                 by_id[response.id].read(response)
                 if message.error_message or response.parameters["triton_final_response"].bool_param:
                     by_id[response.id].end(message.error_message)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ConnectionError("gRPC cancelled a stream that it could not write to") from None
         finally:
             call.cancel()
 

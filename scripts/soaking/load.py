@@ -93,7 +93,7 @@ class Load:
                 else:
                     async with asyncio.timeout(seconds if fate == CANCELLED else None):
                         await way(self.client, asks, seconds if fate == LATE else None)
-        except (TimeoutError, grpc.aio.AioRpcError, aiohttp.ClientError) as error:
+        except (TimeoutError, ConnectionError, grpc.aio.AioRpcError, aiohttp.ClientError) as error:
             unended = "a hang" if patience.expired() else fate or f"the error {error!r}"
         if not fate:
             self._latency += (min(time.monotonic() - began, 0.1) - self._latency) / 50

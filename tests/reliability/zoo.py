@@ -46,7 +46,7 @@ class TritonPythonModel:
         return [self.answer(request) for request in requests]
 
     def answer(self, request):
-        callee = json.loads(request.parameters())["callee"]
+        callee = json.loads(request.parameters())["callee"].strip()
         return pb_utils.InferenceRequest(
             model_name=callee, inputs=request.inputs(), requested_output_names=["Y"]
         ).exec()
@@ -109,7 +109,7 @@ class Errand:
     def __init__(self, server, model, route="direct", size=2):
         self.tag = next(_tags)
         self.model = {"direct": model, "ensemble": f"around_{model}", "bls": "caller"}[route]
-        self.parameters = {"callee": model} if route == "bls" else {}
+        self.parameters = {"callee": f"{model:10}"} if route == "bls" else {}
         self.x = [float(self.tag + index) for index in range(size)]
         self.y = [-value for value in self.x]
         self._server, self._target = server, model
@@ -139,7 +139,8 @@ def worker_of(server, model):
 
 def wait_until_it_has(server, model, count):
     """Requests of the usual size, running or waiting."""
+    size = 8 + (len("callee") + 10 if model == "caller" else 0)  # parameters count too
     eventually(
-        lambda: metric(server, "inferlane_queued_bytes", model=model) == 8 * count,
+        lambda: metric(server, "inferlane_queued_bytes", model=model) == size * count,
         f"{model} to have {count} requests",
     )

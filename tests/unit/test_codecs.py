@@ -66,7 +66,7 @@ def as_json(array, nested):
 
 
 def read_grpc(message):
-    return grpc_requests.read(grpc_requests.parse(message.SerializeToString()), {})[1]
+    return grpc_requests.read(*grpc_requests.parse(message.SerializeToString()), {})[1]
 
 
 @quick
@@ -76,6 +76,23 @@ def test_grpc_raw_contents_arrive_unchanged(drawn, request_id):
     for _ in range(2):  # the second time, its header is remembered
         request = read_grpc(wire.request("model", inputs, id=request_id))
         assert (request.id, request.inputs) == (request_id, as_tensors(drawn))
+
+
+@quick
+@given(
+    st.lists(st.sampled_from([0, 1, 127, 128, 16_384, 70_000, 1 << 21]), min_size=1), st.randoms()
+)
+def test_large_tensors_are_cut_out_of_their_message_at_the_right_places(sizes, random):
+    numbers = np.random.default_rng(random.getrandbits(32))
+    contents = [numbers.bytes(size) for size in sizes[:4]]
+    inputs = {f"X{n}": ("UINT8", [len(data)], data) for n, data in enumerate(contents)}
+    entries = [tensor(n, kind, s, binary_data_size=s[0]) for n, (kind, s, _) in inputs.items()]
+    head = json.dumps({"inputs": entries, "id": "7"}).encode()
+    for request in (
+        read_grpc(wire.request("model", inputs, id="7")),
+        http_requests.read(b"".join([head, *contents]), len(head), "model")[0],
+    ):
+        assert (request.id, [bytes(each.content()) for each in request.inputs]) == ("7", contents)
 
 
 @quick
@@ -169,7 +186,7 @@ def test_a_damaged_request_is_read_or_refused_as_the_clients_fault(drawn, random
     entries = [tensor(n, kind, a.shape, as_json(a, True)) for n, (kind, a, _) in drawn.items()]
     readers = {
         wire.request("model", inputs).SerializeToString(): lambda data: grpc_requests.read(
-            grpc_requests.parse(data), {}
+            *grpc_requests.parse(data), {}
         ),
         json.dumps({"inputs": entries}).encode(): lambda data: http_requests.read(
             data, len(data), "model"
