@@ -1,8 +1,14 @@
-"""The one repository that both servers serve."""
+"""The repository that both servers load whole."""
+
+import functools
 
 from tests.contract import bad_requests
 from tests.contract.models import OPTIONAL, add_puppet, add_reporter, running
+from tests.support.clients import floats
+from tests.support.gates import unique
 from tests.support.models import X_TO_Y, inp, out, parameter, step
+from tests.support.server import eventually
+from tests.support.wire import request
 
 # With many of the fields that a config may have, since models and clients read them back.
 _GROUPED = """
@@ -21,6 +27,10 @@ optimization { priority: PRIORITY_MAX input_pinned_memory { enable: false } }
 response_cache { enable: false }
 model_transaction_policy { decoupled: false }
 """
+
+CACHED = "response_cache { enable: true }\n"
+# A puppet's script whose answer tells how often it has run.
+COUNTING = "sys.turn = getattr(sys, 'turn', 0) + 1\nresult = [reply(Y=X * sys.turn)]"
 
 _COMPLETING = """
 class TritonPythonModel:
@@ -45,6 +55,7 @@ def build(repository):
     bad_requests.build(repository)
     add_puppet(repository)
     add_puppet(repository, "caller")
+    add_puppet(repository, "cached", X_TO_Y + CACHED)
     reshaped = inp("X", dims=(4,), extra="reshape { shape: [2, 2] }")
     reshaped += out("Y", dims=(1,), extra="reshape { shape: [] }")
     add_puppet(repository, "reshaped", "max_batch_size: 4\n" + reshaped)
@@ -54,9 +65,11 @@ def build(repository):
     repository.add("completed", _COMPLETING, config=None)
     repository.add("broken", "raise RuntimeError('no weights')")
 
-    def ensemble(name, config, *steps):
-        (repository.add_ensemble(name, config, *steps) / "1").mkdir()
+    labelled = inp("X") + out("Y", extra='label_filename: "labels.txt"')
+    folder = repository.add("labelled", config="max_batch_size: 2\n" + labelled)
+    (folder.parent / "labels.txt").write_text("cat\nsea lion\n\ndog\n")
 
+    ensemble = functools.partial(add_ensemble, repository)
     add_one = step("versioned", {"X": "middle"}, {"Y": "Y"})
     ensemble("chain", X_TO_Y, step("puppet", {"X": "X"}, {"Y": "middle"}), add_one)
     ensemble("fan", X_TO_Y, step("streamer", {"X": "X"}, {"Y": "middle"}), add_one)
@@ -67,12 +80,36 @@ def build(repository):
         step("versioned", {"X": "X"}, {"Y": "right"}),
         step("reporter", {"A": "left", "B": "right", "C": "C"}, {"SUM": "Y", "SEEN": "SEEN"}),
     )
+    ensemble("classifier", "max_batch_size: 2\n" + X_TO_Y, step("labelled", {"X": "X"}, {"Y": "Y"}))
     ensemble("nested", X_TO_Y, step("chain", {"X": "X"}, {"Y": "middle"}), add_one)
     repository.add_ensemble("folderless", X_TO_Y, step("versioned", {"X": "X"}, {"Y": "Y"}))
 
 
+def add_ensemble(repository, name, config, *steps):
+    (repository.add_ensemble(name, config, *steps) / "1").mkdir()
+
+
 def _latest(count):
     return f"version_policy {{ latest {{ num_versions: {count} }} }}\n"
+
+
+def classes(name, count):
+    return {"name": name, "parameters": {"classification": {"int64_param": count}}}
+
+
+def place(size, offset=0, region="r"):
+    return {
+        "shared_memory_region": {"string_param": region},
+        "shared_memory_byte_size": {"int64_param": size},
+        "shared_memory_offset": {"int64_param": offset},
+    }
+
+
+def shared(source, target):
+    """A request that adds one to two floats, from one place in shared memory to another."""
+    message = request("versioned", outputs=[{"name": "Y", "parameters": target}])
+    message.inputs.add(name="X", datatype="FP32", shape=[2], parameters=source)
+    return message
 
 
 def calling(model, arguments="", decoupled=False):
@@ -90,3 +127,32 @@ else:
     result = [reply(Y=np.concatenate([*arrays, np.float32([len(responses)])]))]
 """
     return running(script, "caller")
+
+
+def evaluating(code):
+    """A request that "puppet" answers with the repr of the code's last line, or what it raised."""
+    statements, _, expression = code.strip().rpartition("\n")
+    script = f"""
+try:
+    exec({statements!r})
+    value = repr(eval({expression!r}))
+except Exception as exception:
+    value = type(exception).__name__
+result = [reply(Y=np.array([json.dumps(value)], object))]
+"""
+    return running(script, "puppet")
+
+
+def hold(shelf, model, stream, **options):
+    """Occupies a batching puppet until it is cancelled or the returned function is called."""
+    name = unique("hold")
+    script = f"""
+(HERE / "{name}-began").touch()
+while not (HERE / "{name}").exists() and not request.is_cancelled():
+    time.sleep(0.005)
+(HERE / "ended").touch()
+result = [reply()]
+"""
+    stream.send(running(script, model, {"X": floats([1])}, **options))
+    eventually((shelf.path / model / "1" / f"{name}-began").exists)
+    return lambda: shelf.touch(model, name)

@@ -19,8 +19,9 @@ from tests.contract.models import (
     running,
 )
 from tests.differential.models import calling
-from tests.differential.peer import Failed, keeping, unordered
+from tests.differential.peer import Failed, reported, status, unordered
 from tests.support.clients import floats
+from tests.support.web import is_sayable
 from tests.support.wire import request
 
 pytestmark = pytest.mark.external
@@ -40,18 +41,6 @@ RAISED = "Failed to process the request(s) for model '{}_0', message: "
 DIVIDED = "ZeroDivisionError: division by zero"
 
 
-@pytest.fixture
-def agree(peers):
-    """Asks both. Error texts must be equal, or both have the phrase. Gives the answer."""
-
-    def agree(ask, phrase=None):
-        ours, theirs = (keeping(phrase, ask(peer)) for peer in peers)
-        assert ours == theirs
-        return ours
-
-    return agree
-
-
 @pytest.mark.parametrize("method", ["ServerLive", "ServerReady"])
 def test_server_state(agree, method):
     agree(lambda peer: peer.call(method))
@@ -62,13 +51,25 @@ def test_server_state(agree, method):
     [("GET", "live"), ("GET", "ready"), ("POST", "live"), ("GET", "nothing")],
 )
 def test_http_health(agree, method, path):
-    agree(lambda peer: peer.http_status(f"/v2/health/{path}", method))
+    agree(lambda peer: peer.web.call(method, f"/v2/health/{path}").status)
 
 
 @pytest.mark.parametrize("name", MODELS + ENSEMBLES)
 @pytest.mark.parametrize("method", ["ModelReady", "ModelMetadata", "ModelConfig"])
 def test_descriptions(agree, method, name):
     assert isinstance(agree(lambda peer: peer.call(method, name=name)), dict)
+
+
+@pytest.mark.parametrize("name", MODELS + ENSEMBLES)
+@pytest.mark.parametrize("route", ["/ready", "", "/config"])
+def test_descriptions_over_http(agree, route, name):
+    def describe(peer):
+        found = peer.http(f"/v2/models/{name}{route}")
+        if route == "/config" and name in ENSEMBLES:  # a listed difference
+            found["ensemble_scheduling"].pop("max_inflight_requests", None)
+        return found
+
+    assert status(agree(describe)) == "OK"
 
 
 @pytest.mark.parametrize(
@@ -86,12 +87,20 @@ def test_lookups(agree, name, version, phrase):
     for method in ("ModelReady", "ModelMetadata", "ModelConfig"):
         agree(lambda peer, method=method: peer.call(method, name=name, version=version), phrase)
     agree(lambda peer: peer.infer(request(name, X, model_version=version)), phrase)
+    if version != "x":
+        path = f"/v2/models/{name}{version and '/versions/'}{version}"
+        agree(lambda peer: status(peer.http(f"{path}/ready")))
+        for route in ("", "/config"):
+            agree(lambda peer, route=route: peer.http(path + route), phrase)
+        agree(lambda peer: peer.infer(request(name, X, model_version=version), "http"), phrase)
 
 
 @pytest.mark.parametrize("ready", [False, True])
-def test_index(agree, ready):
+def test_index(agree, via, ready):
     def index(peer):
         entries = peer.call("RepositoryIndex", ready=ready)["models"]
+        if via == "http":
+            entries = peer.http("/v2/repository/index", {"ready": ready})
         return [
             (e["name"], e["version"], e["state"], "RuntimeError: no weights" in e.get("reason", ""))
             for e in entries
@@ -104,6 +113,14 @@ def test_index(agree, ready):
 def test_index_of_one_repository(agree):
     phrase = "'repository_name' specification is not supported"
     agree(lambda peer: peer.call("RepositoryIndex", repository_name="models"), phrase)
+    assert agree(lambda peer: status(peer.http("/v2/repository/models/index", b""))) == "OK"
+    agree(lambda peer: peer.http("/v2/repository/models/models/echo/load", b""), phrase)
+
+
+def test_model_control_outside_explicit_mode(agree, via):
+    phrase = "explicit model load / unload is not allowed"
+    assert agree(lambda peer: peer.load("echo", via), phrase).text == phrase
+    assert agree(lambda peer: peer.unload("echo", via), phrase).text == phrase
 
 
 @pytest.mark.parametrize(
@@ -116,7 +133,9 @@ def test_index_of_one_repository(agree):
 )
 def test_what_initialize_is_given(agree, model, inputs, output):
     def arguments(peer):
-        args = peer.report(request(model, inputs, parameters={"args": True}), output)["args"]
+        args = reported(peer.infer(request(model, inputs, parameters={"args": True})), output)[
+            "args"
+        ]
         return {**args, "model_config": json.loads(args["model_config"])}
 
     agree(arguments)
@@ -145,8 +164,9 @@ ANSWERED = {
     "output asked for twice": request("reporter", A_AND_B, ["SUM", "SUM"]),
     "parameters": request("reporter", A_AND_B, parameters={"a": 1, "b": "é", "c": True, "d": 0.5}),
     "scheduling parameters": request(
-        "reporter", A_AND_B, parameters={"priority": 1, "timeout": 10**8, **EMPTY_FINAL}
+        "reporter", A_AND_B, parameters={"priority": 1, "timeout": 10**8}
     ),
+    "empty final": request("reporter", A_AND_B, parameters=EMPTY_FINAL),
     "sequence start": request(
         "reporter", A_AND_B, parameters={"sequence_id": 7, "sequence_start": True}
     ),
@@ -185,11 +205,18 @@ def test_answers(agree, name):
     assert len(agree(lambda peer: peer.stream(ANSWERED[name]))) == 1
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in ANSWERED if is_sayable(ANSWERED[name]) and name != "empty final"]
+)
+def test_answers_over_http(agree, name):
+    assert isinstance(agree(lambda peer: peer.infer(ANSWERED[name], "http")), dict)
+
+
 @pytest.mark.parametrize("optional", [{}, {"C": floats(0, 0)}])
-def test_an_ensemble_with_branches(agree, optional):
+def test_an_ensemble_with_branches(agree, via, optional):
     parameters = {"k": 1, "sequence_id": 4, "sequence_start": True}
     message = request("diamond", X | optional, parameters=parameters, id="a")
-    agree(lambda peer: unordered(peer.infer(message)))
+    agree(lambda peer: unordered(peer.infer(message, via)))
 
 
 def test_requests_share_a_batch_without_being_joined(agree):
@@ -231,6 +258,12 @@ FAILURES = {
 }
 
 
+WRONG_JSON_TYPES = {
+    *("negative dimension", "negative priority", "priority is not an integer"),
+    *("timeout is not an integer", "sequence flag is not a bool", "sequence id is a bool"),
+}
+
+
 @pytest.mark.parametrize("name", FAILURES)
 def test_failures(agree, name):
     message, phrase = FAILURES[name]
@@ -242,10 +275,21 @@ def test_failures(agree, name):
     assert error.text == phrase
 
 
+@pytest.mark.parametrize("name", [name for name in FAILURES if is_sayable(FAILURES[name][0])])
+def test_failures_over_http(peers, agree, name):
+    message, phrase = FAILURES[name]
+    if name in WRONG_JSON_TYPES:  # a listed difference
+        assert [peer.infer(message, "http").code for peer in peers] == [400, 500]
+    else:
+        assert agree(lambda peer: peer.infer(message, "http"), phrase).text == phrase
+
+
 @pytest.mark.parametrize("model", ["streamer", "fan"])
 def test_a_unary_call_to_a_decoupled_model(agree, model):
     phrase = "ModelInfer RPC doesn't support models with decoupled transaction policy"
     assert agree(lambda peer: peer.infer(request(model, X)), phrase) == ("UNIMPLEMENTED", phrase)
+    phrase = phrase.replace("ModelInfer RPC", "HTTP end point")
+    assert agree(lambda peer: peer.infer(request(model, X), "http"), phrase) == (501, phrase)
 
 
 @pytest.mark.parametrize("parameters", [None, EMPTY_FINAL], ids=["default", "empty final"])

@@ -1,5 +1,7 @@
 """Each row under "Answers that differ" on the compatibility page, shown on both servers."""
 
+import mmap
+
 import grpc
 import numpy as np
 import pytest
@@ -9,18 +11,17 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from tests.contract.bad_requests import BAD_REQUESTS
-from tests.contract.models import A_AND_B, X, returning, running
+from tests.contract.models import A_AND_B, EMPTY_FINAL, X, returning, running
 from tests.differential import page
-from tests.differential.peer import Failed
+from tests.differential.models import COUNTING, classes, evaluating, place, shared
+from tests.differential.peer import reported, status
 from tests.support.clients import floats
-from tests.support.server import PATIENCE
+from tests.support.server import PATIENCE, eventually
+from tests.support.transports import shared_memory
+from tests.support.web import tensor
 from tests.support.wire import request
 
 INVALID = "INVALID_ARGUMENT"
-
-
-def status(answer):
-    return answer.code if isinstance(answer, Failed) else "OK"
 
 
 def status_of(message):
@@ -61,6 +62,54 @@ call = pb_utils.InferenceRequest(
 result = [pb_utils.InferenceResponse(error=call.exec().error())]
 """
 SENT_THEN_FINAL = running("send(reply(Y=X)); send(None, FINAL)", "puppet")
+
+ERROR_THEN_MORE = """
+call = pb_utils.InferenceRequest(
+    model_name="streamer", inputs=request.inputs(), requested_output_names=[],
+    parameters={"script": "send(reply(Y=X)); send(error('no')); send(reply(Y=X), FINAL)"},
+)
+[response.has_error() for response in call.exec(decoupled=True)]
+"""
+ALL_BINARY = {"outputs": [{"name": "OUT_INT8"}], "parameters": {"binary_data_output": True}}
+ONE_STRING = {"inputs": [tensor("BYTES", "BYTES", [1, 1], binary_data_size=5)]}
+
+
+def value_of(code):
+    return lambda peer: reported(peer.infer(evaluating(code)), "Y")
+
+
+def one_int8(value):
+    return {"inputs": [tensor("INT8", "INT8", [1, 1], [value])]}
+
+
+def posting(body, headers=None):
+    return lambda peer: peer.web.infer("echo", body, headers).status
+
+
+def generating(peer, route, script):
+    return peer.web.post(f"/v2/models/streamer/{route}", {"X": 1, "script": script}).status
+
+
+def read_at_an_offset(peer):
+    """One more than the number of the page that is read."""
+    with shared_memory(3 * mmap.PAGESIZE) as memory:
+        memory.buf[:] = np.repeat(floats(0, 1, 2), mmap.PAGESIZE // 4).tobytes()
+        peer.register(
+            "r", "grpc", key=memory.name, offset=mmap.PAGESIZE, byte_size=2 * mmap.PAGESIZE
+        )
+        answer = peer.infer(shared(place(8), {}))
+        peer.call("SystemSharedMemoryUnregister")
+    return np.frombuffer(answer["contents"][0], "f")[0]
+
+
+def queue_time_of_an_ensemble(peer):
+    def counted():
+        stats = peer.http("/v2/models/classifier/stats")["model_stats"][0]["inference_stats"]
+        return stats["queue"]["count"] and stats
+
+    peer.infer(request("classifier", {"X": floats([1])}))
+    return eventually(counted)["queue"]["ns"] > 0
+
 
 # The row's first cell: (a question, inferlane's answer, Triton's answer).
 DIFFERENCES = {
@@ -142,13 +191,15 @@ DIFFERENCES = {
         "INTERNAL",
     ),
     "`auto_complete_config`": (
-        lambda peer: peer.report(request("completed", {"X": floats([1])}), "Y")["ran_hook"],
+        lambda peer: reported(peer.infer(request("completed", {"X": floats([1])})), "Y")[
+            "ran_hook"
+        ],
         True,
         False,
     ),
     "An ensemble with no version folder": (status_of(request("folderless", X)), "OK", "NOT_FOUND"),
     "Outputs asked of an ensemble member": (
-        lambda peer: peer.report(request("diamond", X, ["SEEN"]))["outputs"],
+        lambda peer: reported(peer.infer(request("diamond", X, ["SEEN"])))["outputs"],
         ["SEEN"],
         ["SEEN", "SUM"],
     ),
@@ -170,6 +221,99 @@ DIFFERENCES = {
         ),
         "OK",
         "UNIMPLEMENTED",
+    ),
+    "`np.bytes_` elements of an object array": (
+        lambda peer: peer.infer(returning("reply(Y=np.array([np.bytes_(b'a'), 1], object)[:1])"))[
+            "contents"
+        ][0][4:],
+        b"a",
+        b"b'a'",
+    ),
+    "`str(error.code())`": (
+        value_of("str(pb_utils.TritonError('no').code())"),
+        "'1'",
+        "'__ErrorCode.INTERNAL'",
+    ),
+    "A BLS iterator gets an error that is not final": (
+        value_of(ERROR_THEN_MORE),
+        "[False, True, False]",
+        "[False, False]",
+    ),
+    "Classes of an FP16 or BF16 output": (
+        status_of(request("echo", {"FP16": np.float16([[1]])}, [classes("OUT_FP16", 1)])),
+        "OK",
+        INVALID,
+    ),
+    "An unknown log setting": (
+        lambda peer: status(peer.http("/v2/logging", {"log_colour": True})),
+        400,
+        "OK",
+    ),
+    "`response_cache` without `--cache-config`": (
+        lambda peer: len({peer.infer(running(COUNTING, "cached"))["contents"][0] for _ in "ab"}),
+        1,
+        2,
+    ),
+    "A shared memory region registered with an offset": (read_at_an_offset, 2, 3),
+    "A shared memory key that does not open, or a region or output that does not fit": (
+        lambda peer: status(peer.register("r", "grpc", key="inferlane-test-absent", byte_size=8)),
+        INVALID,
+        "INTERNAL",
+    ),
+    "Trace settings": (lambda peer: status(peer.call("TraceSetting")), "UNIMPLEMENTED", "OK"),
+    "An ensemble's queue time": (queue_time_of_an_ensemble, False, True),
+    "A mistake in a request's JSON": (posting(b"{"), 400, 500),
+    "A JSON number out of range, such as 300 for INT8": (posting(one_int8(300)), 400, 200),
+    "A JSON key that appears twice with different values": (
+        posting(b'{"inputs": [], "id": "a", "id": "b"}'),
+        400,
+        200,
+    ),
+    "JSON in UTF-16": (posting('{"inputs": []}'.encode("utf-16")), 200, 500),
+    "`null` for an optional member": (posting({"inputs": [], "id": None}), 200, 500),
+    "An unknown `Content-Encoding`": (posting(one_int8(1), {"Content-Encoding": "br"}), 415, 501),
+    "`Accept-Encoding` lists both gzip and deflate": (
+        lambda peer: (
+            "Content-Encoding"
+            in peer.web.infer("echo", one_int8(1), {"Accept-Encoding": "gzip, deflate"}).headers
+        ),
+        False,
+        True,
+    ),
+    "`binary_data_output`, and a named output without `binary_data`": (
+        lambda peer: peer.web.infer("echo", one_int8(1) | ALL_BINARY).tail(),
+        b"\1",
+        b"",
+    ),
+    "A BYTES output that is not UTF-8, asked for as JSON": (
+        lambda peer: peer.web.infer_binary("echo", ONE_STRING, b"\1\0\0\0\xff").status,
+        400,
+        200,
+    ),
+    "`triton_enable_empty_final_response` over HTTP": (
+        posting({"inputs": [], "parameters": EMPTY_FINAL}),
+        200,
+        400,
+    ),
+    "An ensemble's config as JSON": (
+        lambda peer: (
+            "max_inflight_requests" in peer.http("/v2/models/chain/config")["ensemble_scheduling"]
+        ),
+        True,
+        False,
+    ),
+    "A model's error in `generate`, or as the first event of `generate_stream`": (
+        lambda peer: [
+            generating(peer, route, "send(error('no', 'UNAVAILABLE'), FINAL)")
+            for route in ("generate", "generate_stream")
+        ],
+        [503, 503],
+        [400, 400],
+    ),
+    "Two responses for `generate`": (
+        lambda peer: generating(peer, "generate", "send(reply(Y=X)); send(reply(Y=X), FINAL)"),
+        400,
+        200,
     ),
 }
 

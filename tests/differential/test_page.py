@@ -23,7 +23,7 @@ def test_methods(serve):
     methods = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
     server = serve()
     with grpc.insecure_channel(server.address) as channel:
-        peer = Peer(channel, server.http_address)
+        peer = Peer(channel, server.http_address, server.metrics_address)
         answers = {each.name: peer.call(each.name) for each in methods if not each.server_streaming}
     assert page.names("RPCs that are not implemented", "") == {
         name

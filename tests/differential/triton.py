@@ -12,26 +12,27 @@ _LOOPBACK = "127.0.0.1"
 
 @contextlib.contextmanager
 def run_triton(repository, log, *flags):
-    """Gives its gRPC and HTTP addresses, once every model has loaded or failed to."""
-    grpc_port, http_port = _free_ports(2)
+    """Gives its gRPC, HTTP and metrics addresses, once every model has loaded or failed to."""
+    ports = grpc_port, http_port, metrics_port = _free_ports(3)
     command = [
         require("tritonserver"),
         f"--model-repository={repository}",
         *(f"--grpc-address={_LOOPBACK}", f"--grpc-port={grpc_port}"),
         *(f"--http-address={_LOOPBACK}", f"--http-port={http_port}"),
-        *("--allow-metrics=false", "--exit-timeout-secs=5", *flags),
+        *(f"--metrics-address={_LOOPBACK}", f"--metrics-port={metrics_port}"),
+        *("--exit-timeout-secs=5", *flags),
     ]
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
     try:
-        # It listens only after loading, and for HTTP last.
+        # It listens only after loading, and for metrics last.
         eventually(
-            lambda: "Started HTTPService" in log.read_text() or process.poll() is not None,
+            lambda: "Started Metrics Service" in log.read_text() or process.poll() is not None,
             "Triton to start",
         )
         assert process.poll() is None, log.read_text()
-        eventually(lambda: _accepts(http_port), "Triton to open the port that it announced")
-        yield f"{_LOOPBACK}:{grpc_port}", f"{_LOOPBACK}:{http_port}"
+        eventually(lambda: all(map(_accepts, ports)), "Triton to open the ports that it announced")
+        yield [f"{_LOOPBACK}:{port}" for port in ports]
     finally:
         process.terminate()  # so that it removes its files from /dev/shm
         try:

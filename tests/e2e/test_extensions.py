@@ -194,15 +194,15 @@ def test_the_log_format(client, logged):
 
 
 @pytest.mark.parametrize(
-    ("change", "phrase"),
+    ("change", "code", "phrase"),
     [
-        ({"log_file": "server.log"}, "log file location can not be updated"),
-        ({"log_format": "xml"}, "expected default or ISO8601, got 'xml'"),
-        ({"log_colour": True}, "unknown log setting 'log_colour'"),
+        ({"log_file": "server.log"}, "UNIMPLEMENTED", "log file location can not be updated"),
+        ({"log_format": "xml"}, "INVALID_ARGUMENT", "expected default or ISO8601, got 'xml'"),
+        ({"log_colour": True}, "INVALID_ARGUMENT", "unknown log setting 'log_colour'"),
     ],
 )
-def test_a_refused_setting_changes_nothing(transport, client, change, phrase):
+def test_a_refused_setting_changes_nothing(transport, client, change, code, phrase):
     before = client.get_log_settings()
-    with transport.refused("INVALID_ARGUMENT", phrase):
+    with transport.refused(code, phrase):
         client.update_log_settings({"log_info": False, **change})
     assert client.get_log_settings() == before

@@ -50,6 +50,7 @@ def _unharmed(server, web):
 
 
 def assert_refused(reply, phrase, status=400):
+    assert reply.headers["Content-Type"] == "application/json"
     found, text = reply.refusal()
     assert phrase in text
     assert found == status

@@ -34,7 +34,6 @@ class Reply(NamedTuple):
         return [json.loads(event[6:]) for event in events]
 
     def refusal(self):
-        assert self.headers["Content-Type"] == "application/json"
         return self.status, self.json()["error"]
 
 

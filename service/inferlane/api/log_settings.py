@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from inferlane.core.errors import invalid, printable
+from inferlane.core.errors import Code, InferenceError, invalid, printable
 
 _ISO = "%Y-%m-%dT%H:%M:%S"
 FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": _ISO, "json": _ISO}
@@ -64,7 +64,7 @@ class LogSettings(logging.Formatter):
         for key, value in changes.items():
             if key == "log_file":  # a client must not choose where the server writes
                 problem = "log file location can not be updated through network protocol"
-                raise invalid(problem)
+                raise InferenceError(Code.UNSUPPORTED, problem)
             if key not in self.values:
                 raise invalid(
                     f"unknown log setting '{key[:200]}'; they are {', '.join(self.values)}"

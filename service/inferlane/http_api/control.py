@@ -30,7 +30,8 @@ async def statistics(service: Service, body: Body, name: str = "", version: str 
 
 
 async def index(service: Service, body: Body, repository: str) -> object:
-    return await service.index(repository, fields.optional(body, "ready", bool, "the request"))
+    """Triton's HTTP index ignores the repository's name, unlike its other calls."""
+    return await service.index("", fields.optional(body, "ready", bool, "the request"))
 
 
 async def load(service: Service, body: Body, repository: str, name: str) -> None:
