@@ -262,6 +262,7 @@ DIFFERENCES = {
     ),
     "Trace settings": (lambda peer: status(peer.call("TraceSetting")), "UNIMPLEMENTED", "OK"),
     "An ensemble's queue time": (queue_time_of_an_ensemble, False, True),
+    "`GET /`": (lambda peer: peer.web.get("/").status, 200, 404),
     "A mistake in a request's JSON": (posting(b"{"), 400, 500),
     "A JSON number out of range, such as 300 for INT8": (posting(one_int8(300)), 400, 200),
     "A JSON key that appears twice with different values": (

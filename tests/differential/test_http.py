@@ -127,7 +127,7 @@ def test_fp16_asked_for_as_json(agree):
 @pytest.mark.parametrize(
     ("method", "path"),
     [
-        *(("GET", path) for path in ("/", "/v3", INFER, "/v2/repository/index")),
+        *(("GET", path) for path in ("/v3", INFER, "/v2/repository/index")),
         *(("GET", f"/v2/models/echo/{rest}") for rest in ("versions/x", "generate", "nothing")),
         *(("POST", f"/v2{rest}") for rest in ("", "/models/echo", "/models/echo/config")),
         ("DELETE", INFER),

@@ -1,4 +1,7 @@
-"""What `triton_python_backend_utils` and a model's surroundings look like from inside `execute`."""
+"""What `triton_python_backend_utils` and a model's surroundings look like from inside `execute`.
+
+Metrics and model control are left out: now and then, a model's call to them brings Triton down.
+"""
 
 import pytest
 
@@ -9,7 +12,6 @@ pytestmark = pytest.mark.external
 
 TENSOR = "pb_utils.Tensor('t', {})"
 REQUEST = "pb_utils.InferenceRequest(model_name='m', requested_output_names=[], {})"
-FAMILY = "family = pb_utils.MetricFamily('{}', 'about', pb_utils.MetricFamily.{})\n"
 REFUSED = "TritonModelException"
 
 # Code, and the repr of its last line or the type of what it raises.
@@ -45,8 +47,6 @@ CASES = [
     ("pb_utils.triton_string_to_numpy('TYPE_BOOL')", "<class 'bool'>"),
     ("pb_utils.numpy_to_triton_type(np.float16)", "10"),
     ("pb_utils.deserialize_bytes_tensor(b'\\1\\0\\0\\0a').tolist()", "[b'a']"),
-    ("pb_utils.is_model_ready('versioned'), pb_utils.is_model_ready('broken')", "(True, False)"),
-    ("pb_utils.load_model('versioned')", REFUSED),
     ("pb_utils.get_model_dir() == str(HERE)", "True"),
     ("__name__, __package__, sys.argv", "('1.model', '1', [''])"),
     ("sys.path[-3:-1] == [str(HERE), str(HERE.parent)]", "True"),
@@ -57,10 +57,3 @@ CASES = [
 @pytest.mark.parametrize(("code", "value"), CASES)
 def test_inside_execute(agree, via, code, value):
     assert agree(lambda peer: reported(peer.infer(evaluating(code), via), "Y")) == value
-
-
-def test_a_models_own_metric(agree):
-    code = FAMILY.format("mine", "GAUGE") + "gauge = family.Metric({'kind': 'a'})\n"
-    code += "sys.kept = gauge, family\ngauge.set(2)\ngauge.increment(1)\ngauge.value()"
-    assert agree(lambda peer: reported(peer.infer(evaluating(code)), "Y")) == "3.0"
-    assert agree(lambda peer: peer.metrics()['mine{kind="a"}']) == "3"
