@@ -239,7 +239,7 @@ DIFFERENCES = {
         "[False, True, False]",
         "[False, False]",
     ),
-    "Classes of an FP16 or BF16 output": (
+    "Classes of an FP16 output": (
         status_of(request("echo", {"FP16": np.float16([[1]])}, [classes("OUT_FP16", 1)])),
         "OK",
         INVALID,
