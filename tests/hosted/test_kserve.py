@@ -209,7 +209,8 @@ def test_a_kserve_script_answers_to_both_its_names(web, client):
     explained = web.post("/v1/models/doubler:explain", json={"instances": [1]})
     assert explained.json() == {"explanations": "doubled"}
     assert ask(client, "doubler", {"instances": ["a"]}) == {"predictions": ["aa"]}
-    assert "custom-model" in web.get("/v1/models").json()["models"]
+    for path in ("/v1/models", "/v2/models"):
+        assert "custom-model" in web.get(path).json()["models"]
     assert web.get("/").json() == {"status": "alive"}
 
 

@@ -129,7 +129,7 @@ class Api(ls.LitAPI):
 
 def build(repository):
     def add(name, classes, apis, options=""):
-        add_script(repository, name, script(classes, f"ls.LitServer({apis}, {options})"))
+        add_script(repository, name, script(classes, f"ls.LitServer({apis}, 'cpu', {options})"))
 
     add("batch", BATCH, "Api()", "max_batch_size=3, batch_timeout=20, api_path='/batch'")
     add("streams", STREAMS, "apis()")

@@ -14,13 +14,22 @@ class Api(ls.LitAPI):
 """
 LOOP = API + "class Mine(ls.loops.LitLoop): pass"
 MIDDLEWARE = API + "class Firewall:\n    def __init__(self, app): pass"
+# As in the versions that add middlewares together with the routes.
+LATE = "\nclass Late(ls.LitServer):\n    def _register_middleware(self): pass"
 REFUSED = {
-    "loop": (script(LOOP, "ls.LitServer(Api(loop=Mine()))"), ["the custom loop Mine"]),
+    "loop": (script(LOOP, "ls.LitServer(Api(loop=Mine()), 'cpu')"), ["the custom loop Mine"]),
     "middleware": (
-        script(MIDDLEWARE, "ls.LitServer(Api(), middlewares=[Firewall])"),
+        script(MIDDLEWARE, "ls.LitServer(Api(), 'cpu', middlewares=[Firewall])"),
         ["the middleware Firewall"],
     ),
-    "no_generator": (script(API, "ls.LitServer(Api(stream=True))"), ["yield", "def predict("]),
+    "late_middleware": (
+        script(MIDDLEWARE + LATE, "Late(Api(), 'cpu', middlewares=[(Firewall, {})])"),
+        ["the middleware Firewall"],
+    ),
+    "no_generator": (
+        script(API, "ls.LitServer(Api(stream=True), 'cpu')"),
+        ["yield", "def predict("],
+    ),
     "two_classes": (
         script(API + API.replace("Api(", "Other("), None),
         ["Api, Other", "--model-class-name"],
@@ -61,7 +70,7 @@ def test_a_lone_script_gets_its_name_arguments_siblings_and_api_key(tmp_path):
 
 
 def test_a_scripts_further_apis_follow_its_reloads(repository, serve):
-    two = script(API, "ls.LitServer([Api(), Api(api_path='/b')])")
+    two = script(API, "ls.LitServer([Api(), Api(api_path='/b')], 'cpu')")
     folder = add_script(repository, "s", two)
     server = serve("--model-control-mode=explicit", "--load-model=s")
     client = server.client()

@@ -1,5 +1,6 @@
 """`generate_stream`, the one way to stream over HTTP. Its JSON has no shapes and no datatypes."""
 
+import contextlib
 import json
 import math
 from collections.abc import AsyncIterable, AsyncIterator
@@ -10,17 +11,43 @@ import numpy as np
 from inferlane_client._arrays import BYTES, datatype_of, to_array
 from inferlane_client._errors import ModelError, Unsupported
 from inferlane_client._http_wire import from_json
-from inferlane_client._messages import Reply, Request, Tensor, TensorMetadata, is_open_ended
+from inferlane_client._messages import (
+    JSON_TYPE,
+    Reply,
+    Request,
+    Tensor,
+    TensorMetadata,
+    is_open_ended,
+    tensor_parameter,
+)
 
 
 def write(request: Request) -> bytes:
-    document: dict[str, Any] = {t.name: to_array(t).tolist() for t in request.inputs}
-    if request.options.parameters:
-        document["parameters"] = dict(request.options.parameters)
+    document: dict[str, Any] = {t.name: _member(t, request) for t in request.inputs}
+    said = {tensor_parameter(key, name) for key in ("list", "content_type") for name in document}
+    if parameters := {k: v for k, v in request.options.parameters.items() if k not in said}:
+        document["parameters"] = parameters
     try:
         return json.dumps(document, default=bytes.decode).encode()
     except UnicodeDecodeError:
         raise Unsupported("a stream over HTTP carries only UTF-8 strings; use grpc://") from None
+
+
+def _member(tensor: Tensor, request: Request) -> Any:
+    """A hosted model takes a member as it is, so it is written as the caller gave it."""
+    array, hints = to_array(tensor), request.options.parameters
+    if not is_open_ended(request.model) or array.shape not in ((), (1,)):
+        return array.tolist()
+    is_whole = tensor.datatype == BYTES and [t.name for t in request.inputs] == ["request"]
+    if is_whole or tensor_parameter("content_type", tensor.name) in hints:
+        with contextlib.suppress(ValueError):
+            return json.loads(array.item())
+    is_list = any(t.name == tensor.name and t.shape == (-1,) for t in request.model.inputs)
+    return (
+        [array.item()]
+        if is_list or tensor_parameter("list", tensor.name) in hints
+        else array.item()
+    )
 
 
 async def split(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
@@ -51,8 +78,14 @@ class EventReader:
         document = json.loads(event)
         if "error" in document and "model_name" not in document:
             return Reply([], {}, error=ModelError(document["error"]))
-        outputs, parameters = [], {}
+        outputs = []
+        parameters: dict[str, Any] = {}
         for key, value in document.items():
+            if is_open_ended(self._model) and not _is_regular(value):
+                value, parameters[tensor_parameter("content_type", key)] = (
+                    json.dumps(value),
+                    JSON_TYPE,
+                )
             if key in self._declared:
                 if key in self._wanted or not self._wanted:
                     outputs.append(_shaped(self._declared[key], value))
@@ -63,6 +96,15 @@ class EventReader:
             else:
                 parameters[key] = value
         return Reply(outputs, parameters)
+
+
+def _is_regular(value: Any) -> bool:
+    """Whether a tensor can hold it."""
+    try:
+        kinds = set(map(type, np.array(value, object).flat))
+    except ValueError:
+        return False
+    return kinds <= {int, float} or kinds in ({str}, {bool})
 
 
 def _shaped(declared: TensorMetadata, value: Any) -> Tensor:

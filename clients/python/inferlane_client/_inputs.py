@@ -56,11 +56,18 @@ def hints(values: Mapping[str, Any]) -> dict[str, Parameter]:
     """Without them, a hosted model would take a list of one for a scalar, and JSON for text."""
     parameters: dict[str, Parameter] = {}
     for name, value in values.items():
-        if isinstance(value, dict):
+        if _is_document(value):
             parameters[tensor_parameter("content_type", name)] = JSON_TYPE
         elif isinstance(value, list | tuple) and len(value) == 1:
             parameters[tensor_parameter("list", name)] = True
     return parameters
+
+
+def _is_document(value: Any) -> bool:
+    """A dict, or a list of them."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, dict)
 
 
 def _encode(name: str, value: Any, declared: TensorMetadata | None, is_lenient: bool) -> Tensor:
@@ -97,7 +104,7 @@ def _from_torch(tensor: Any) -> tuple[Array, str | None]:
 
 def _from_python(value: Any, wanted: str | None) -> tuple[Array, str | None]:
     """Python's numbers have no width, so they take the model's if they fit in it."""
-    if isinstance(value, dict):
+    if _is_document(value):
         value = json.dumps(value)
     first = value = bytes(value) if isinstance(value, bytearray) else value
     while isinstance(first, list | tuple) and first:

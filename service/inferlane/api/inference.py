@@ -85,7 +85,7 @@ def submit(
     if extras is None:
         return model.submit(request, deliver)
     spec = model.spec
-    if spec.plan:
+    if spec.plan or spec.steps:
         request.parameters = {**request.parameters, **extras.hints}
     spans = {name: regions.span(place) for name, place in extras.outputs.items()}
     for name in extras.classes.keys() & spec.outputs.keys():

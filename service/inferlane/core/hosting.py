@@ -25,6 +25,7 @@ STATUS, HEADERS, ERROR_BODY = "status", "headers", "error_body"
 API_INDEX = "inferlane.api_index"
 CLASS_NAME = "inferlane.model_class_name"
 SCRIPT_ARGUMENTS = "inferlane.script_args"
+PAYLOAD = "inferlane.kserve_payload"
 ARRAYS = "inferlane.arrays"
 
 PLAN_KEY = "inferlane_plan"  # beside the fields of a completed config
@@ -69,5 +70,16 @@ def code_of(status: int) -> Code:
 def split_content_types(parameters: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     """A response's own parameters, and the content type of each output that has one."""
     prefix = tensor_parameter("content_type", "")
-    own = {key: value for key, value in parameters.items() if not key.startswith(prefix)}
-    return own, {key.removeprefix(prefix): parameters[key] for key in parameters.keys() - own}
+    types = {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}
+    return without_hints(parameters), types
+
+
+def hints_of(parameters: Mapping[str, T], tensor: str) -> tuple[tuple[str, T], ...]:
+    """The parameters of one tensor, from among those of its request or response."""
+    names = {key: tensor_parameter(key, tensor) for key in TENSOR_PARAMETERS}
+    return tuple((key, parameters[name]) for key, name in names.items() if name in parameters)
+
+
+def without_hints(parameters: Mapping[str, T]) -> dict[str, T]:
+    prefixes = tuple(tensor_parameter(key, "") for key in TENSOR_PARAMETERS)
+    return {key: value for key, value in parameters.items() if not key.startswith(prefixes)}

@@ -56,6 +56,8 @@ class Tensor:
     data: bytes | Handle
     # Somebody else reads the same memory, so a model must be given a copy.
     shared: bool = False
+    # Within an ensemble, what tells a hosted model that this is a list, or JSON.
+    hints: tuple[tuple[str, Parameter], ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -1,8 +1,10 @@
 """The routes `generate` and `generate_stream`, whose tensors are the members of flat JSON."""
 
+import json
 import math
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from inferlane.api.inference import check_counts
@@ -10,7 +12,7 @@ from inferlane.core import elements, strings
 from inferlane.core.datatypes import BYTES
 from inferlane.core.documents import shown
 from inferlane.core.errors import InferenceError, invalid
-from inferlane.core.hosting import tensor_parameter
+from inferlane.core.hosting import hints_of, tensor_parameter, without_hints
 from inferlane.core.request import Request, Response, Tensor
 from inferlane.core.spec import ModelSpec, Shape, TensorSpec, fits, show
 from inferlane.http_api import fields
@@ -135,8 +137,23 @@ def _spread(count: int, pattern: Shape) -> Shape | None:
 
 
 def _flat(spec: ModelSpec, request_id: str, response: Response) -> bytes:
-    document = {**(response.parameters or {}), **heading(spec, request_id)}
+    parameters = response.parameters or {}
+    document = {**without_hints(parameters), **heading(spec, request_id)}
     for tensor in response.outputs or ():
         values = json_elements(tensor)
-        document[tensor.name] = values[0] if len(values) == 1 else values
+        if spec.gives_any_output:
+            document[tensor.name] = _as_given(
+                tensor, values, dict(hints_of(parameters, tensor.name))
+            )
+        else:
+            document[tensor.name] = values[0] if len(values) == 1 else values
     return dumps(document)
+
+
+def _as_given(tensor: Tensor, values: list[Any], hints: dict[str, Any]) -> Any:
+    """The value that a hosted model gave, since it declares no shape to restore that by."""
+    if "content_type" in hints:
+        return json.loads(values[0])
+    if tensor.shape == (1,) and "list" not in hints:
+        return values[0]
+    return np.array(values, object).reshape(tensor.shape).tolist()

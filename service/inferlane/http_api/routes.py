@@ -93,7 +93,7 @@ _ROUTES = [
 _V1_ROUTES = [
     Route(POST, "/v1/models/([^/]+)(?::|%3A)(predict|explain)", hosted.v1_call),
     Route(GET, "/v1/models/([^/]+)", hosted.v1_status),
-    Route(GET, "/v1/models", hosted.v1_list),
+    Route(GET, "/v[12]/models", hosted.v1_list),
     Route(GET, "", hosted.root, is_probe=True),
 ]
 

@@ -65,6 +65,11 @@ def flat_layout(folder: Path, config: ModelConfig) -> Layout | None:
     return None if has_versions else find_layout(folder, config)
 
 
+def has_script(path: Path) -> bool:
+    """Whether the model at this path looks like a hosted one."""
+    return path.is_file() or any(map(is_hosted, (path, *path.glob("[0-9]*/"))))
+
+
 def misplaced_config(folder: Path) -> Path | None:
     """A file that was probably meant as the config of a model that has none."""
     if (folder / CONFIG_NAME).exists():

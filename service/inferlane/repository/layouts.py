@@ -17,6 +17,8 @@ _IMPORTS = {
 }
 _STARTS = re.compile(rb"\b(?:LitServer|ModelServer|KFServer)\(")
 _DEFINES = re.compile(rb"^class \w+\(.*\b(?:LitAPI|Model|KFModel)\b", re.M)
+_RUNS_AT_ONCE = re.compile(rb"^\S.*\b(?:LitServer|ModelServer|KFServer)\(", re.M)
+_MAIN = b"__main__"
 _USUAL_NAMES = ("server.py", "model.py", "__main__.py", "main.py", "app.py")
 
 
@@ -79,13 +81,23 @@ def _find_script(folder: Path, sources: dict[str, bytes], named: str) -> Layout 
         usual = [name for name in _USUAL_NAMES if name in found]
         if len(found) == 1 or usual:
             name = (usual or found)[0]
-            return Layout(scripts[name], name)
+            return Layout(
+                scripts[name], _entry_point(name, sources) if pattern is _STARTS else name
+            )
         if found:
             raise LoadError(
                 f"{folder} has several scripts: {', '.join(found)}. Serve one by its path, or name "
                 "it as default_model_filename in config.pbtxt"
             )
     return None
+
+
+def _entry_point(name: str, sources: dict[str, bytes]) -> str:
+    """The file that starts the server may only be a helper of the one that is run."""
+    imports = re.compile(rb"^[ \t]*(?:import|from) .*\b%s\b" % re.escape(name[:-3].encode()), re.M)
+    users = [n for n, source in sources.items() if _MAIN in source and imports.search(source)]
+    is_helper = _MAIN not in sources[name] and not _RUNS_AT_ONCE.search(sources[name])
+    return users[0] if is_helper and len(users) == 1 else name
 
 
 def _is_state_dict(file: Path) -> bool:

@@ -14,7 +14,13 @@ EXECUTE_TIMEOUT = _PREFIX + "execute_timeout_secs"
 WORKER_GROUP = _PREFIX + "worker_group"
 MERGE_REQUESTS = _PREFIX + "merge_requests"
 ISOLATE_FAILURES = _PREFIX + "isolate_failures"
-_HOSTING = (hosting.API_INDEX, hosting.ARRAYS, hosting.CLASS_NAME, hosting.SCRIPT_ARGUMENTS)
+_HOSTING = (
+    hosting.API_INDEX,
+    hosting.ARRAYS,
+    hosting.CLASS_NAME,
+    hosting.PAYLOAD,
+    hosting.SCRIPT_ARGUMENTS,
+)
 _KEYS = (
     MAX_QUEUE_BYTES,
     EXECUTE_TIMEOUT,

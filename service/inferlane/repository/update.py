@@ -12,6 +12,7 @@ from inferlane.core import lfs
 from inferlane.core.errors import ConfigError, LoadError, describe
 from inferlane.pool.output import log_for_model
 from inferlane.repository.backends import is_ensemble
+from inferlane.repository.discovery import has_script
 from inferlane.repository.entry import Entry, Generation
 from inferlane.repository.fingerprint import fingerprint, lfs_pointers
 from inferlane.repository.groups import check_group
@@ -157,6 +158,11 @@ class Update:
         if name in self._folders:
             return [name] if self._is_stored(name) else []
         named = [owner for owner in self._folders if name.startswith(f"{owner}_")]
+        entry = self._roster.entries.get(name)
+        if entry and entry.sibling_of:
+            named = [entry.sibling_of]
+        # A KServe script names its own models, so any that this pass loads may have it.
+        named = named or [o for o in self._tasks if any(map(has_script, self._folders.get(o, ())))]
         return [owner for owner in named if self._is_stored(owner)]
 
     def _is_stored(self, name: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from inferlane.core.errors import InferenceError
+from inferlane.core.hosting import without_hints
 from inferlane.core.request import (
     SEQUENCE_END,
     SEQUENCE_START,
@@ -21,7 +22,7 @@ from inferlane.core.spec import ModelSpec, TensorSpec
 from inferlane.core.statistics import Backlog, Failure, Phases, Statistics
 from inferlane.scheduling.ensemble_graph import check_graph
 from inferlane.scheduling.ensemble_route import Route, plan_route
-from inferlane.scheduling.ensemble_run import Journey, StageRun
+from inferlane.scheduling.ensemble_run import Journey, StageRun, note_hints
 from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.outputs import OutputChecker
 
@@ -64,6 +65,9 @@ class Ensemble:
     def submit(self, request: Request, deliver: Deliver) -> Call:
         rows = self._inputs.accept(request).rows
         call = _EnsembleCall(self, request, rows, deliver)
+        if request.parameters:
+            note_hints(request.inputs, request.parameters)
+            request.parameters = without_hints(request.parameters)
         values = {tensor.name: tensor for tensor in request.inputs}
         request.inputs = []  # the steps hold them from here on, each as long as it needs to
         max_inflight = self.spec.max_inflight_steps or _DEFAULT_MAX_INFLIGHT

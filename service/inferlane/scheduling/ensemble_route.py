@@ -22,8 +22,10 @@ class Edge:
     dims: Shape
     batch_change: int  # 1 if only the reader batches, -1 if only the writer does
     cast_to: str  # the reader's datatype, if the writer has JSON's numbers and declares none
+    is_list: bool  # by the writer's dims, even when it has one element
 
     def carry(self, tensor: Tensor) -> Tensor:
+        hints = (*tensor.hints, ("list", True)) if self.is_list else tensor.hints
         if self.cast_to and self.cast_to != tensor.datatype:
             tensor = _cast(tensor, self.cast_to)
         shape = tensor.shape
@@ -32,11 +34,14 @@ class Edge:
             shape = (1, *shape)
         elif self.batch_change < 0 and shape[:1] == (1,) and not fits(shape, self.dims):
             shape = shape[1:]
-        return Tensor(self.name, tensor.datatype, shape, tensor.data, self.shared or tensor.shared)
+        shared = self.shared or tensor.shared
+        return Tensor(self.name, tensor.datatype, shape, tensor.data, shared, hints)
 
 
 def _cast(tensor: Tensor, datatype: str) -> Tensor:
     """Unless an integer would be lost, in which case the reader refuses what it is given."""
+    if 0 in tensor.shape:  # an empty list has no type
+        return Tensor(tensor.name, datatype, tensor.shape, b"")
     if {tensor.datatype, datatype} & {BYTES, BF16}:
         return tensor
     values = np.frombuffer(tensor.content(), STORAGE[tensor.datatype])
@@ -83,12 +88,19 @@ def plan_route(
             needed.append(index)
             readers.update(ensemble.steps[index].inputs.values())
 
+    def written(tensor: str, writer: ModelSpec) -> TensorSpec:
+        if tensor not in graph.producers:
+            return ensemble.inputs[tensor]
+        wiring = ensemble.steps[graph.producers[tensor]].outputs
+        return writer.output(next(key for key, name in wiring.items() if name == tensor))
+
     def edge(tensor: str, reader: ModelSpec, wanted: TensorSpec) -> Edge:
         writer = members[graph.producers[tensor]].spec if tensor in graph.producers else ensemble
         change = bool(reader.max_batch_size) - bool(writer.max_batch_size)
         change = change if wanted.datatype else 0
         cast_to = wanted.datatype if writer.gives_any_output else ""
-        return Edge(tensor, wanted.name, readers[tensor] > 1, wanted.dims, change, cast_to)
+        is_list = reader.takes_any_input and written(tensor, writer).dims == (-1,)
+        return Edge(tensor, wanted.name, readers[tensor] > 1, wanted.dims, change, cast_to, is_list)
 
     steps: dict[int, Step] = {}
     stages = [Stage()]

@@ -2,10 +2,12 @@
 
 import functools
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from inferlane.core import hosting
 from inferlane.core.errors import InferenceError
-from inferlane.core.request import Call, Deliver, Pauser, Request, Response, Tensor
+from inferlane.core.request import Call, Deliver, Parameter, Pauser, Request, Response, Tensor
 from inferlane.core.statistics import Phases
 from inferlane.scheduling.ensemble_route import Edge, Route, Step
 
@@ -30,11 +32,14 @@ class Journey:
             keep += tuple(key for key, tensor in step.outputs.items() if tensor in request.keep)
         elif step.homes:
             home = step.homes[self.turn % len(step.homes)]
+        inputs, parameters = _read(step.inputs, values), request.parameters
+        if step.model.spec.plan:
+            parameters = _with_hints(parameters, inputs)
         member_request = Request(
-            _read(step.inputs, values),
+            inputs,
             tuple(step.outputs),
             request.id,
-            request.parameters,
+            parameters,
             request.correlation_id,
             request.flags,
             request.timeout_us,
@@ -61,7 +66,19 @@ def _read(edges: list[Edge], values: dict[str, Tensor]) -> list[Tensor]:
     return tensors
 
 
+def _with_hints(given: dict[str, Parameter], inputs: list[Tensor]) -> dict[str, Parameter]:
+    hints = {hosting.tensor_parameter(k, t.name): value for t in inputs for k, value in t.hints}
+    return given | hints
+
+
+def note_hints(tensors: Iterable[Tensor], parameters: Mapping[str, Parameter]) -> None:
+    for tensor in tensors:
+        tensor.hints = hosting.hints_of(parameters, tensor.name) or tensor.hints
+
+
 def _named(step: Step, response: Response) -> dict[str, Tensor]:
+    if response.parameters and step.model.spec.plan:
+        note_hints(response.outputs or (), response.parameters)
     return {step.outputs[tensor.name]: tensor for tensor in response.outputs or ()}
 
 

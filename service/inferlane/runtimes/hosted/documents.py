@@ -73,7 +73,7 @@ def to_array(value: Any, field: Field | None) -> HostArray | None:
     values = _regular(value)
     if values is None:
         return None
-    if values.dtype.kind in "USO":
+    if values.dtype.kind in "USO" or (field and field.datatype == BYTES and not values.size):
         datatype, values = BYTES, values.astype(object)
     elif (datatype := datatypes.from_dtype(values.dtype) or "") not in STORAGE:
         return None
@@ -121,11 +121,22 @@ def plain(value: Any) -> Any:
         raise TypeError(f"JSON cannot hold a {type(value).__name__}") from None
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=plain).encode
+_COMPACT: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False, "default": plain}
+_encode = json.JSONEncoder(allow_nan=False, **_COMPACT).encode
 
 
 def dumps(value: Any) -> bytes:
-    return _encode(value).encode(errors="backslashreplace")
+    try:
+        text = _encode(value)
+    except ValueError:  # JSON has no NaN or infinity, so they become null, as under KServe
+        text = _encode(json.loads(json.dumps(value, **_COMPACT), parse_constant=lambda _: None))
+    return text.encode(errors="backslashreplace")
+
+
+def is_list_of_one(value: Any) -> bool:
+    """Which, as a tensor, looks like a scalar."""
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    return tuple(shape) == (1,)
 
 
 def _text(data: bytes) -> str | bytes:

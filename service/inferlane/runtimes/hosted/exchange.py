@@ -59,6 +59,7 @@ class Exchange:
             and terms.inputs.get(REQUEST, DOCUMENT) == DOCUMENT
         )
         self.reply_headers: dict[str, str] = {}
+        self.reply_parameters: dict[str, Parameter] = {}
         self.error_extras: Callable[[Refusal], dict[str, Any]] = lambda refusal: {}
         self._terms = terms
         self._begun = self._ended = False
@@ -89,15 +90,16 @@ class Exchange:
     def value(self, name: str, *, as_list: bool = False) -> Any:
         parameters, field = self.task.header.parameters, self._terms.inputs.get(name)
         array = self.inputs[name]
-        if parameters.get(hosting.tensor_parameter("content_type", name)) == JSON_TYPE:
-            dims = () if array.shape == (1,) else array.shape
-            field = (field or Field(BYTES, dims))._replace(holds_json=True, is_loose=False)
-        return documents.to_value(
-            array,
-            field,
-            as_list=as_list or parameters.get(hosting.tensor_parameter("list", name)) is True,
-            as_array=parameters.get(hosting.ARRAYS, self._terms.as_arrays) is True,
-        )
+        hints = dict(hosting.hints_of(parameters, name))
+        is_list = hints.get("list") is True
+        if array.datatype == BYTES and hints.get("content_type") == JSON_TYPE:
+            if array.shape in ((), (1,)) and not is_list:  # the whole value
+                value = parse(array.values.item())
+                wants_list = as_list or (field and field.dims and not field.is_loose)
+                return [value] if wants_list and not isinstance(value, list | None) else value
+            field = Field(BYTES, array.shape, holds_json=True)
+        as_array = parameters.get(hosting.ARRAYS, self._terms.as_arrays) is True
+        return documents.to_value(array, field, as_list=as_list or is_list, as_array=as_array)
 
     def answer(self, value: Any) -> None:
         if isinstance(value, Ready) and value.status >= 400:
@@ -172,7 +174,7 @@ class Exchange:
             keys = {OUTPUT: value.body if isinstance(value, Ready) else value}
         names = self.task.header.outputs or ([RESPONSE] if self.is_whole else list(keys))
         outputs: NamedArrays = []
-        parameters: dict[str, Parameter] = {}
+        parameters = dict(self.reply_parameters)
         for name in names:
             if name == RESPONSE and (self.is_whole or name not in keys):
                 data = value.body if isinstance(value, Ready) else value
@@ -183,6 +185,8 @@ class Exchange:
                 continue
             elif regular := documents.to_array(keys[name], declared.get(name)):
                 array = regular
+                if array.shape == (1,) and documents.is_list_of_one(keys[name]):
+                    parameters[hosting.tensor_parameter("list", name)] = True
             else:
                 array = documents.one_element(documents.dumps(keys[name]))
                 parameters[hosting.tensor_parameter("content_type", name)] = JSON_TYPE

@@ -1,6 +1,7 @@
 """Runs a user's script as far as the call that would start its own server."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from inferlane.core import hosting
 from inferlane.core.errors import LoadError
 from inferlane.runtimes.base import Config, Instance
 from inferlane.runtimes.sources import import_exactly_from
+
+_IMPORT = re.compile(r"^[ \t]*(?:import|from) .*", re.M)
 
 
 class Started(BaseException):
@@ -36,11 +39,27 @@ def set_arguments(instance: Instance, config: Config) -> None:
     sys.argv = [instance.file, *shlex.split(setting(config, hosting.SCRIPT_ARGUMENTS))]
 
 
+def source_with_siblings(file: Path) -> str:
+    """With that of the modules that it imports from beside it, which may start the server."""
+    sources, waiting = {}, [file]
+    while waiting:
+        current = waiting.pop()
+        source = sources[current] = _text(current)
+        for name in re.findall(r"\w+", " ".join(_IMPORT.findall(source))):
+            beside = (file.parent / f"{name}.py", *(file.parent / name).glob("*.py"))
+            waiting += [each for each in beside if each not in sources and each.is_file()]
+    return "\n".join(sources.values())
+
+
 def run_file(file: Path, *, as_main: bool) -> ModuleType:
     module = ModuleType("__main__" if as_main else file.stem.replace("-", "_"))
     module.__file__ = str(file)
     if as_main or module.__name__ not in sys.modules:
         sys.modules[module.__name__] = module
+    if as_main:  # the name by which a spawned child knows its classes
+        sys.modules["__mp_main__"] = module
+    if any((file.parent / name).exists() for name in ("__init__.py", "__main__.py")):
+        _join_package(module, file)
     try:
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     except Started:
@@ -52,6 +71,18 @@ def run_file(file: Path, *, as_main: bool) -> ModuleType:
                 f"--script-args or the parameter {hosting.SCRIPT_ARGUMENTS}"
             ) from None
     return module
+
+
+def _join_package(module: ModuleType, file: Path) -> None:
+    """As `python -m` would, for a script that imports the modules of its own package."""
+    name = file.parent.name
+    if re.search(rf"^\s*(from +\.|(from|import) +{re.escape(name)}\.)", _text(file), re.M):
+        sys.path.append(str(file.parent.parent))
+        module.__package__ = name
+
+
+def _text(file: Path) -> str:
+    return file.read_text(errors="replace")
 
 
 def stopping(record: Callable[..., None]) -> Callable[..., NoReturn]:

@@ -1,6 +1,6 @@
 """Finds the models that a script hands to `ModelServer` or `KFServer`."""
 
-import importlib
+import importlib.util
 import inspect
 import re
 import sys
@@ -13,8 +13,6 @@ from inferlane.runtimes.base import Config, Instance
 from inferlane.runtimes.hosted import script
 from inferlane.runtimes.kserve import kfserving
 
-_PACKAGES = ("kserve", "kfserving")
-
 
 class Captured(NamedTuple):
     models: list[Any]
@@ -23,7 +21,7 @@ class Captured(NamedTuple):
 
 def capture(instance: Instance, config: Config) -> Captured:
     file, started = Path(instance.file), list[Captured]()
-    source = file.read_text(errors="replace")
+    source = script.source_with_siblings(file)
 
     def start(server: Any, models: Any, *arguments: Any, **options: Any) -> None:
         if getattr(server, "ssl_certfile", None):
@@ -37,7 +35,10 @@ def capture(instance: Instance, config: Config) -> Captured:
         others = [model for model in registered.values() if model not in models]
         started.append(Captured([*models, *others], int(getattr(server, "workers", 1) or 1)))
 
-    bases = tuple(_prepare(name, start) for name in _PACKAGES if re.search(rf"\b{name}\b", source))
+    # One that is not prepared would start its real server.
+    is_old = _names(source, "kfserving") and not _names(source, "kserve")
+    has_new = not is_old and (importlib.util.find_spec("kserve") or _names(source, "kserve"))
+    packages = [_prepare(name, start) for name in ("kfserving", "kserve")[: 2 if has_new else 1]]
     has_class = re.search(r"^class .*Model\b", source, re.M)
     is_bare_class = has_class and not re.search(r"ModelServer|KFServer", source)
     module = script.run_file(file, as_main=not is_bare_class)
@@ -49,6 +50,8 @@ def capture(instance: Instance, config: Config) -> Captured:
         raise LoadError(f"{file} starts its server with no model")
     if started:
         return started[0]
+    packages[-1]["KFServer"]()  # which reads the flags that name a predictor
+    bases = tuple(package["KFModel"] for package in packages)
     kind = script.only_class(module, bases, "Model", script.setting(config, hosting.CLASS_NAME))
     names = [instance.model][: len(inspect.signature(kind).parameters)]
     try:
@@ -61,8 +64,12 @@ def capture(instance: Instance, config: Config) -> Captured:
     return Captured([kind(*names)], 1)
 
 
-def _prepare(name: str, start: Any) -> type:
-    """Returns the package's base class of models."""
+def _names(source: str, package: str) -> bool:
+    return bool(re.search(rf"^[ \t]*(import|from) .*\b{package}\b", source, re.M))
+
+
+def _prepare(name: str, start: Any) -> dict[str, Any]:
+    """Returns the package's members."""
     if name == "kfserving":
         kfserving.install()
     try:
@@ -72,5 +79,4 @@ def _prepare(name: str, start: Any) -> type:
     for old, new in (("KFModel", "Model"), ("KFServer", "ModelServer")):
         members.setdefault(old, members.get(new))
     members["KFServer"].start = script.stopping(start)
-    base: type = members["KFModel"]
-    return base
+    return members

@@ -1,6 +1,8 @@
 """Implements `Guest` for one `kserve.Model` or `KFModel`."""
 
+import contextlib
 import functools
+import importlib
 import inspect
 import logging
 import re
@@ -8,9 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from inferlane.core.datatypes import BYTES
+from inferlane.core.errors import InferenceError
 from inferlane.core.hosting import Plan
 from inferlane.runtimes.base import Config, Instance, Services
 from inferlane.runtimes.failures import model_traceback
@@ -19,12 +19,13 @@ from inferlane.runtimes.hosted.calls import Calls
 from inferlane.runtimes.hosted.documents import Field
 from inferlane.runtimes.hosted.exchange import DOCUMENT, REQUEST, RESPONSE, Exchange, Ready
 from inferlane.runtimes.hosted.refusals import Refusal
-from inferlane.runtimes.kserve import v1
+from inferlane.runtimes.kserve import v1, v2
 from inferlane.runtimes.kserve.capture import capture
 
 _LIBRARIES = ("kserve.", "kfserving.", "inferlane.")
-_TENSOR_CLASSES = re.compile(r"\bInfer(Request|Response|Output)\b|\bget_predict_(input|response)\b")
-_JSON_TYPES = re.compile(r"$|.*json|application/x-www-form-urlencoded|text/plain")
+_JSON_TYPES = re.compile(r"$|.*json")
+# curl calls whatever it sends a form, unless it is told otherwise.
+_PERHAPS_JSON_TYPES = ("application/x-www-form-urlencoded", "application/octet-stream")
 
 
 class KServeGuest:
@@ -41,7 +42,8 @@ class KServeGuest:
             script.refuse(f"{type(model).__name__}, having no predict,", "nothing would answer")
         # As on KServe, requests overlap while a hook awaits, and plain hooks never overlap.
         main = self._own("__call__") or model.predict
-        self.calls = Calls(instance.name, overlap=inspect.iscoroutinefunction(main))
+        is_async = inspect.iscoroutinefunction(main) or inspect.isasyncgenfunction(main)
+        self.calls = Calls(instance.name, overlap=is_async)
         self.plan = Plan(
             own_name=str(model.name),
             siblings=tuple(str(other.name) for other in models),
@@ -50,9 +52,7 @@ class KServeGuest:
         )
         self.inputs = self._declared("get_input_types") or {REQUEST: DOCUMENT}
         self.outputs = self._declared("get_output_types") or {RESPONSE: DOCUMENT}
-        self._takes_tensors = "kserve" in sys.modules and any(
-            _TENSOR_CLASSES.search(_source(kind)) for kind in type(model).__mro__ if _is_own(kind)
-        )
+        self._takes_tensors = v2.takes_tensors(model, filter(_is_own, type(model).__mro__), config)
 
     @property
     def health(self) -> Callable[[], object]:
@@ -72,7 +72,10 @@ class KServeGuest:
     async def serve(self, exchanges: list[Exchange]) -> None:
         for exchange in exchanges:
             try:
-                self._answer(exchange, await self._infer(exchange))
+                if _is_event(exchange):
+                    await self._serve_event(exchange)
+                    continue
+                await self._answer(exchange, await self._infer(exchange, self._payload(exchange)))
             except Exception as error:
                 exchange.fail(error)
 
@@ -81,11 +84,10 @@ class KServeGuest:
             if hook := self._own(name):
                 self.calls.finished(hook())
 
-    async def _infer(self, exchange: Exchange) -> Any:
+    async def _infer(self, exchange: Exchange, value: Any) -> Any:
         model, explains = self._model, v1.is_explanation(exchange)
         if not getattr(model, "ready", True):
             raise Refusal(503, f"Model with name {model.name} is not ready.")
-        value = self._payload(exchange)
         if whole := self._own("__call__"):
             verb = {"verb": sys.modules["kserve.model"].InferenceVerb.EXPLAIN} if explains else {}
             result = await self._call(functools.partial(whole, **verb), value, exchange, 2)
@@ -113,32 +115,54 @@ class KServeGuest:
         return await self.calls.result(hook(*arguments[: min(most, _arity(hook))]))
 
     def _payload(self, exchange: Exchange) -> Any:
-        if exchange.is_http and not _JSON_TYPES.match(exchange.headers.get("content-type", "")):
-            try:
-                return exchange.document()
-            except Exception:  # an image, say, which KServe hands over as it came
-                return exchange.body
+        content_type = exchange.headers.get("content-type", "")
+        if exchange.is_http and not _JSON_TYPES.match(content_type):
+            if content_type.startswith(_PERHAPS_JSON_TYPES) or "kserve" not in sys.modules:
+                with contextlib.suppress(InferenceError):
+                    return exchange.document()
+            return exchange.body  # an image, say, which KServe hands over as it came
         if exchange.is_whole or not self._takes_tensors:
             return v1.payload(exchange)
-        kserve, header = sys.modules["kserve"], exchange.task.header
-        inputs = []
-        for name, array in exchange.inputs.items():
-            flat = array.reshaped((array.values.size,))
-            data = documents.to_value(flat, None, as_list=True, as_array=False)
-            inputs.append(kserve.InferInput(name, list(array.shape), array.datatype, data=data))
-        return kserve.InferRequest(
-            self._model.name, inputs, header.request_id or None, parameters=dict(header.parameters)
-        )
+        return v2.request(exchange, self._model.name)
 
-    def _answer(self, exchange: Exchange, result: Any) -> None:
-        if type(result).__name__ == "InferResponse" and exchange.is_http:
+    async def _answer(self, exchange: Exchange, result: Any) -> None:
+        if hasattr(result, "__anext__"):
+            await self._stream(exchange, result)
+            return
+        if not exchange.is_http:
+            result = v2.outputs(result, exchange)
+        elif v2.is_response(result):
             result = result.to_rest()
             result = result[0] if isinstance(result, tuple) else result
-        elif type(result).__name__ == "InferResponse":
-            result = {output.name: _values(output) for output in result.outputs}
-        elif isinstance(result, bytes | str):
-            result = Ready(result if isinstance(result, bytes) else result.encode())
-        exchange.answer(result)
+        exchange.answer(Ready(_bytes(result)) if isinstance(result, bytes | str) else result)
+
+    async def _stream(self, exchange: Exchange, items: Any) -> None:
+        """Nothing tells beforehand that a model streams, so v2 callers get it in one piece."""
+        parts = []
+        try:
+            async with contextlib.aclosing(self.calls.each(items)) as each:
+                async for item in each:
+                    if exchange.is_over():
+                        break
+                    if exchange.is_http:
+                        await exchange.emit(item, _bytes)
+                    else:
+                        parts.append(_bytes(item))
+        finally:
+            await self.calls.close(items)
+        if exchange.is_http:
+            exchange.end()
+        else:
+            exchange.answer(Ready(b"".join(parts)))
+
+    async def _serve_event(self, exchange: Exchange) -> None:
+        """A CloudEvent is unwrapped, and its answer wrapped, by KServe's own code."""
+        plane = importlib.import_module("kserve.protocol.dataplane").DataPlane(None)
+        payload, attributes = plane.decode(exchange.body, exchange.headers)
+        result = await self._infer(exchange, payload)
+        result, headers = plane.encode(self._model.name, result, exchange.headers, attributes)
+        exchange.reply_headers.update(headers)
+        await self._answer(exchange, result)
 
     def _own(self, name: str) -> Any:
         """The hook, unless the model only inherits it from the library."""
@@ -161,11 +185,16 @@ def _is_own(kind: type) -> bool:
     return not kind.__module__.startswith((*_LIBRARIES, "builtins", "abc"))
 
 
-def _source(kind: type) -> str:
-    try:
-        return inspect.getsource(kind)
-    except (OSError, TypeError):
-        return ""
+def _is_event(exchange: Exchange) -> bool:
+    headers = exchange.headers
+    is_marked = "ce-specversion" in headers or "cloudevents" in headers.get("content-type", "")
+    return exchange.is_http and is_marked and "kserve" in sys.modules
+
+
+def _bytes(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode()
+    return item if isinstance(item, bytes) else documents.dumps(item) + b"\n"
 
 
 @functools.lru_cache(maxsize=64)
@@ -174,8 +203,3 @@ def _arity(hook: Callable[..., Any]) -> int:
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         return 3
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-
-
-def _values(output: Any) -> Any:
-    values = output.as_numpy()
-    return np.asarray(values, object) if output.datatype == BYTES else values

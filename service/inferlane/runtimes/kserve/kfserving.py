@@ -1,15 +1,25 @@
 """Stands in for the package `kfserving`, which no current Python can install."""
 
 import argparse
+import asyncio
+import contextlib
+import http.client
 import importlib.util
+import json
 import logging
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote
+
+from inferlane.runtimes.hosted import documents
+from inferlane.runtimes.hosted.refusals import Refusal
 
 
 class KFModel:
+    timeout = 600
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.ready = False
@@ -24,6 +34,25 @@ class KFModel:
 
     def postprocess(self, response: Any) -> Any:
         return response
+
+    async def predict(self, request: Any) -> Any:
+        return await asyncio.to_thread(self._forward, request, "predictor_host", "predict")
+
+    async def explain(self, request: Any) -> Any:
+        return await asyncio.to_thread(self._forward, request, "explainer_host", "explain")
+
+    def _forward(self, request: Any, setting: str, verb: str) -> Any:
+        """A transformer has no model of its own."""
+        if not (host := getattr(self, setting, None)):
+            raise Refusal(501, f"{type(self).__name__} has neither {verb} nor a {setting}")
+        connection = http.client.HTTPConnection(host, timeout=self.timeout)
+        with contextlib.closing(connection):
+            path, body = f"/v1/models/{quote(self.name)}:{verb}", documents.dumps(request)
+            connection.request("POST", path, body, {"Content-Type": documents.JSON_TYPE})
+            response = connection.getresponse()
+            if response.status != http.client.OK:
+                raise Refusal(response.status, response.read().decode(errors="replace"))
+            return json.load(response)
 
 
 class KFServer:

@@ -87,7 +87,7 @@ class TorchFolderGuest:
         if not keys:
             raise Refusal(400, 'Expected "instances" in the request, a list of numbers')
         try:
-            return torch.tensor(document[keys[0]])
+            return self._fitted(torch.tensor(document[keys[0]]))
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise Refusal(400, f'"{keys[0]}" is not a tensor: {describe(error)}') from None
 

@@ -1,13 +1,17 @@
 """Shows an exchange to FastAPI, for the parts of a script that are written against it."""
 
 import asyncio
+import copy
 import inspect
+import io
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 from urllib.parse import unquote
 
 from fastapi import Depends, FastAPI, Request, Response
+from pydantic import BaseModel
+from starlette.datastructures import UploadFile
 
 from inferlane.runtimes.hosted import documents
 from inferlane.runtimes.hosted.exchange import Exchange, Ready
@@ -23,7 +27,7 @@ class Gate:
 
     def __init__(self, path: str, *, guard: Any = None, annotation: Any = None) -> None:
         async def take(connection: Request, request: Any = None) -> Response:
-            connection.scope[_TAKEN].append(request)
+            connection.scope[_TAKEN].append(_kept_open(request))
             return Response()
 
         kinds = {"connection": Request, **({"request": annotation} if annotation else {})}
@@ -49,6 +53,17 @@ class Gate:
             return taken[0]
         headers = {name: value for name, value in answer.headers if not name.startswith("content-")}
         raise Refusal(answer.status, json.loads(answer.body or b"{}").get("detail"), headers)
+
+
+def _kept_open(value: Any) -> Any:
+    """FastAPI closes a form's files as soon as the route has answered."""
+    if isinstance(value, UploadFile):
+        kept = copy.copy(value)
+        value.file = io.BytesIO()
+        return kept
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={key: _kept_open(item) for key, item in value})
+    return list(map(_kept_open, value)) if isinstance(value, list) else value
 
 
 async def rendered(response: Response, exchange: Exchange, path: str) -> Ready:

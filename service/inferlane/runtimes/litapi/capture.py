@@ -21,7 +21,9 @@ _DEFAULTS = {
     "_loop": "auto",
     "_api_path": "/predict",
 }
+_BARE_BATCH_SIZE = 8
 _OWN_MIDDLEWARES = ("GZipMiddleware", "MaxSizeMiddleware")
+_STOCK_LOOPS = ("SingleLoop", "BatchedLoop", "StreamingLoop", "BatchedStreamingLoop")
 _DOCUMENTATION = ("/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc")
 
 
@@ -71,12 +73,12 @@ def capture(file: Path, config: Config, warn: Callable[[str], None]) -> list[Hos
     made: dict[Any, Mapping[str, Any]] = {}
     started: list[Any] = []
     _intercept(litserve, made, started)
-    source = file.read_text(errors="replace")
+    source = script.source_with_siblings(file)
     is_bare_class = "LitServer" not in source and re.search(r"^class .*LitAPI", source, re.M)
     module = script.run_file(file, as_main=not is_bare_class)
     if not made:
         name = script.setting(config, hosting.CLASS_NAME)
-        litserve.LitServer(_construct(script.only_class(module, litserve.LitAPI, "LitAPI", name)))
+        _serve_bare(litserve, script.only_class(module, litserve.LitAPI, "LitAPI", name))
     server = started[0] if started else list(made)[-1]
     arguments = made[server]
     apis = arguments["lit_api"]
@@ -111,7 +113,8 @@ def _intercept(litserve: Any, made: dict[Any, Mapping[str, Any]], started: list[
     kind.register_endpoints = kind.setup_server = lambda server: None
 
 
-def _construct(kind: Any) -> Any:
+def _serve_bare(litserve: Any, kind: Any) -> None:
+    """With the settings that its hooks imply."""
     try:
         inspect.signature(kind.__init__).bind(None)
     except TypeError as error:
@@ -123,21 +126,28 @@ def _construct(kind: Any) -> Any:
     is_async_stream = inspect.isasyncgenfunction(predict)
     api.stream = api.stream or is_async_stream or inspect.isgeneratorfunction(predict)
     api.enable_async = is_async_stream or inspect.iscoroutinefunction(predict)
-    return api
+    batches = any(getattr(kind, h) is not getattr(litserve.LitAPI, h) for h in ("batch", "unbatch"))
+    if batches and api.max_batch_size == 1 and not api.enable_async:
+        api.max_batch_size = _BARE_BATCH_SIZE
+    settings = {name: getattr(api, name) for name in ("stream", "max_batch_size", "batch_timeout")}
+    keeps_settings = "__init__" in vars(litserve.LitAPI)
+    litserve.LitServer(api, **({} if keeps_settings else settings))
 
 
 def _refuse_what_cannot_be_hosted(server: Any, apis: list[Any]) -> None:
     exposed = "the model might be open to callers who are now kept out"
-    for middleware in server.app.user_middleware:
-        name = getattr(middleware.kwargs.get("dispatch", middleware.cls), "__name__", "")
+    # Some versions add those that they were given only with the routes, which are never added.
+    given = [m if isinstance(m, tuple) else (m, {}) for m in getattr(server, "middlewares", ())]
+    for kind, options in (*given, *((m.cls, m.kwargs) for m in server.app.user_middleware)):
+        name = getattr(options.get("dispatch", kind), "__name__", repr(kind))
         if name not in _OWN_MIDDLEWARES:
             script.refuse(f"the middleware {name}", exposed)
     if server.app.router.dependencies:
         script.refuse("a dependency of LitServer's app", exposed)
-    for api in apis:
-        loop = type(api._loop)
-        is_stock = loop.__module__.endswith(("loops.simple_loops", "loops.streaming_loops"))
-        if loop is not str and not (is_stock and loop.__module__.startswith("litserve.")):
+    for holder in (server, *apis):
+        loop = type(getattr(holder, "_loop", "auto"))
+        is_stock = loop.__name__ in _STOCK_LOOPS and loop.__module__.startswith("litserve.")
+        if loop is not str and not is_stock:
             script.refuse(f"the custom loop {loop.__name__}", "the hooks would run differently")
 
 
@@ -145,6 +155,11 @@ def _left_out(server: Any, apis: list[Any]) -> Iterator[str]:
     for route in server.app.routes:
         if (path := getattr(route, "path", "of a router")) not in _DOCUMENTATION:
             yield f"the script's own route {path}"
+    for api in apis:
+        for path, handler, _ in getattr(api._spec, "endpoints", ()):
+            if not getattr(handler, "__module__", "").startswith("litserve."):
+                name = getattr(handler, "__qualname__", handler)
+                yield f"{name}, a spec's own handler for {path},"
     if getattr(server, "enable_shutdown_api", False):
         yield "the shutdown route"
     if any(api.mcp for api in apis):

@@ -48,16 +48,15 @@ class LitGuest:
         self._observers = Observers(hosted, services.log)
         self._max_batch = int(hosted.setting("max_batch_size"))
         self._style, self._classes = _style_of(hosted.spec)
-        request_type = payloads.annotations(api.decode_request)[0]
-        if self._style:
-            request_type = getattr(self._classes, _REQUEST_CLASSES[self._style])
-        self._payloads = payloads.Payloads(request_type, hosted.path, self.calls)
-        response_type = payloads.annotations(api.encode_response)[1]
-        is_modelled = payloads.is_model(response_type) and not (self.streams or self._style)
-        self._response_model = TypeAdapter(response_type) if is_modelled else None
-        fields = {} if self._style else payloads.fields_of(request_type)
+        if self._style == _CHAT:
+            openai.check_chat_hooks(api)
+        self._payloads = payloads.Payloads(self._request_type(), hosted.path, self.calls)
+        is_modelled = not (self.streams or self._style)
+        response_type = payloads.response_type(api.encode_response) if is_modelled else None
+        self._response_model = TypeAdapter(response_type) if response_type else None
+        fields = {} if self._style else self._payloads.fields
         self.inputs = fields or {REQUEST: DOCUMENT}
-        modelled = payloads.fields_of(response_type) if fields and is_modelled else {}
+        modelled = payloads.fields_of(response_type) if fields else {}
         self.outputs = modelled or {RESPONSE: DOCUMENT}
         guard = _guard_of(hosted)
         self._guard = asgi.Gate(hosted.path, guard=guard) if guard else None
@@ -108,6 +107,15 @@ class LitGuest:
 
     def stop(self) -> None:
         self._observers.stop()
+
+    def _request_type(self) -> Any:
+        if self._style:
+            return getattr(self._classes, _REQUEST_CLASSES[self._style])
+        spec = self._hosted.spec
+        # Under LitServe, it is a spec's handler that reads the request.
+        readers = [handler for _, handler, _ in spec.endpoints[:1]] if spec else []
+        readers += [self._hosted.api.decode_request, *([spec.decode_request] if spec else [])]
+        return next(filter(None, map(payloads.request_type, readers)), None)
 
     async def _turns(self, exchange: Exchange) -> list[Turn]:
         arguments = self._hosted.arguments

@@ -1,6 +1,7 @@
 """Answers in the forms of OpenAI's API, with the message classes of the user's LitServe."""
 
 import base64
+import inspect
 import time
 import uuid
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from inferlane.core.documents import parse
+from inferlane.core.errors import LoadError
 from inferlane.runtimes.hosted import documents
 from inferlane.runtimes.hosted.exchange import Exchange
 from inferlane.runtimes.hosted.refusals import Refusal
@@ -16,6 +18,17 @@ from inferlane.runtimes.litapi.pipeline import Turn
 
 _MAX_CHOICES = 128
 _USAGE = ("prompt_tokens", "total_tokens", "completion_tokens")
+
+
+def check_chat_hooks(api: Any) -> None:
+    """Older versions of LitServe check this only when their server runs."""
+    for hook in (api.predict, api.encode_response):
+        yields = inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)
+        if not yields and hook.__module__ != "litserve.api":
+            raise LoadError(
+                f"with OpenAISpec, {hook.__name__} must be a generator; in place of `return text`, "
+                "write `yield text`"
+            )
 
 
 def chat_turns(exchange: Exchange, request: Any, classes: Any) -> list[Turn]:

@@ -1,39 +1,54 @@
 """Makes the payload that `decode_request` asks for, and publishes pydantic fields as tensors."""
 
+import contextlib
 import enum
 import inspect
+import io
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import Request
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from fastapi import Request, UploadFile
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from inferlane.core.datatypes import BYTES
 from inferlane.core.errors import InferenceError
 from inferlane.runtimes.hosted.calls import Calls
 from inferlane.runtimes.hosted.documents import Field
-from inferlane.runtimes.hosted.exchange import Exchange
+from inferlane.runtimes.hosted.exchange import REQUEST, Exchange
 from inferlane.runtimes.hosted.refusals import Refusal
 from inferlane.runtimes.litapi import asgi
 
 _DATATYPES = {bool: "BOOL", int: "INT64", float: "FP64", str: BYTES, bytes: BYTES}
+_FILE = Field(BYTES, (), is_binary=True)
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
-def annotations(hook: Callable[..., Any]) -> tuple[Any, Any]:
-    """Of its first parameter and of its result, or None where there is none."""
-    try:
-        signature = inspect.signature(hook, eval_str=True)
-    except Exception:  # a name that only a type checker imports
-        signature = inspect.signature(hook)
-    first = signature.parameters.get("request") or next(iter(signature.parameters.values()))
-    given, result = (
-        None if kind in (signature.empty, Request, Any) or isinstance(kind, str) else kind
-        for kind in (first.annotation, signature.return_annotation)
-    )
-    return given, result
+def request_type(hook: Callable[..., Any]) -> Any:
+    """None if nothing is said of it, like `response_type`."""
+    parameters = inspect.signature(hook).parameters
+    first = parameters.get("request") or next(iter(parameters.values()), None)
+    return first and _resolved(first.annotation, hook)
+
+
+def response_type(hook: Callable[..., Any]) -> Any:
+    """Only one with a pydantic model in it, whose fields say what the caller may see."""
+    kind = _resolved(inspect.signature(hook).return_annotation, hook)
+    return kind if _has_model(kind) else None
+
+
+def _resolved(kind: Any, hook: Callable[..., Any]) -> Any:
+    if isinstance(kind, str):
+        try:
+            kind = eval(kind, getattr(inspect.unwrap(hook), "__globals__", {}))
+        except NameError:  # a name that only a type checker imports
+            return None
+    return None if kind in (inspect.Parameter.empty, Request, Any) else kind
+
+
+def _has_model(kind: Any) -> bool:
+    return is_model(kind) or any(map(_has_model, typing.get_args(kind)))
 
 
 def is_model(kind: Any) -> bool:
@@ -52,14 +67,21 @@ class Payloads:
         self._calls = calls
         self._adapter: TypeAdapter[Any] | None = None
         self._gate = None
-        if is_model(annotation) or (typing.get_origin(annotation) or annotation) in (dict, list):
+        self._is_upload = annotation is UploadFile
+        self.fields = {REQUEST: _FILE} if self._is_upload else fields_of(annotation)
+        if annotation is None:
+            return
+        with contextlib.suppress(PydanticUserError):
             self._adapter = TypeAdapter(annotation)
-        elif annotation is not None:  # an upload, a form or a query, by FastAPI's rules
+        if not (is_model(annotation) or (typing.get_origin(annotation) or annotation) is dict):
+            # An upload, a form or a query, by FastAPI's rules.
             self._gate = asgi.Gate(path, annotation=annotation)
 
     async def read(self, exchange: Exchange) -> Any:
         if self._gate and exchange.is_http:
             return await self._calls.result(self._gate.admit(exchange))
+        if self._is_upload:
+            return _upload(exchange)
         if self._adapter:
             return self._validated(self._adapter, exchange)
         # curl calls whatever it sends a form, unless it is told otherwise.
@@ -82,6 +104,14 @@ class Payloads:
         raise Refusal(422, [{**each, "loc": ("body", *each["loc"])} for each in problems])
 
 
+def _upload(exchange: Exchange) -> UploadFile:
+    content = exchange.value(next(iter(exchange.inputs))) if len(exchange.inputs) == 1 else None
+    content = content.encode() if isinstance(content, str) else content
+    if not isinstance(content, bytes):
+        raise Refusal(400, f"expected one BYTES input, '{REQUEST}', that holds a file's content")
+    return UploadFile(io.BytesIO(content), size=len(content), filename=REQUEST)
+
+
 def _field(kind: Any) -> Field:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     choices = [choice for choice in arguments if choice is not type(None)]
@@ -100,4 +130,16 @@ def _field(kind: Any) -> Field:
         kind = type(next(iter(kind)).value)
     if kind in _DATATYPES:
         return Field(_DATATYPES[kind], (), is_binary=kind is bytes)
+    if _is_text_in_json(kind):
+        return Field(BYTES, ())
+    if origin in (typing.Union, types.UnionType) and set(choices) == {int, float}:
+        return Field("FP64", ())
     return Field(BYTES, (), holds_json=True, is_loose=kind is Any)
+
+
+def _is_text_in_json(kind: Any) -> bool:
+    """A date or a URL, say."""
+    try:
+        return bool(TypeAdapter(kind).json_schema().get("type") == "string")
+    except PydanticUserError:
+        return False
