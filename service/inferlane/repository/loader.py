@@ -48,11 +48,14 @@ class Loader:
                 start = self._start_hosted if spec.backend in HOSTED else self._start
                 generation.versions[spec.version] = await start(entry, generation, spec)
                 plan = generation.newest.spec.plan
-                for other in plans.sibling_sources(source, plan) if plan else ():
-                    name = other.config.name
-                    sibling = generation.siblings.setdefault(name, Generation(other))
-                    spec = placement_spec(other.config, source.folder, version, flat=source.is_flat)
-                    sibling.versions[spec.version] = await start(Entry(name), sibling, spec)
+                others = plans.sibling_sources(source, plan) if plan else ()
+                await _all(self._start_sibling(generation, other, version) for other in others)
+
+    async def _start_sibling(self, generation: Generation, source: Source, version: int) -> None:
+        name = source.config.name
+        sibling = generation.siblings.setdefault(name, Generation(source))
+        spec = placement_spec(source.config, source.folder, version, flat=source.is_flat)
+        sibling.versions[spec.version] = await self._start_hosted(Entry(name), sibling, spec)
 
     def link(self, entry: Entry, source: Source, entries: Mapping[str, Entry]) -> Generation:
         """An ensemble, over its members as they are now."""

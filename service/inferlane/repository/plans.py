@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from inferlane.core import hosting
-from inferlane.core.errors import ConfigError
+from inferlane.core.errors import ConfigError, LoadError
 from inferlane.core.hosting import Plan
 from inferlane.core.spec import ModelSpec
 from inferlane.repository import settings
@@ -65,6 +65,8 @@ def sibling_sources(source: Source, plan: Plan) -> list[Source]:
             config.ClearField(field)
         if label.startswith("/"):
             label = "_".join([config.name, *re.findall(r"\w+", label)])
+        if any(label == other.config.name for other in siblings):
+            raise LoadError(f"two of the script's models would both be named '{label}'")
         config.name = label
         config.parameters[hosting.API_INDEX].string_value = str(index)
         siblings.append(replace(source, config=config))
