@@ -138,7 +138,9 @@ def build(repository):
     add("guarded", GUARDED, "Api()", "workers_per_device=2")
     add("chat", OPENAI, "[Chat(spec=ls.OpenAISpec()), Embed(spec=ls.OpenAIEmbeddingSpec())]")
     add_script(repository, "bare", script(OVERLAP, None), file="model.py")
-    repository.add_ensemble("behind", inp("X", dims=[1]) + out("Y"), step("guarded", {"x": "X"}, {"y": "Y"}))
+    repository.add_ensemble(
+        "behind", inp("X", dims=[1]) + out("Y"), step("guarded", {"x": "X"}, {"y": "Y"})
+    )
 
 
 @pytest.fixture
