@@ -57,7 +57,7 @@ def sibling_sources(source: Source, plan: Plan) -> list[Source]:
     """A model for each further API of the script, unless the config has chosen one."""
     if hosting.API_INDEX in source.config.parameters:
         return []
-    siblings = []
+    siblings: list[Source] = []
     for index, label in enumerate(plan.siblings[1:], start=1):
         config = ModelConfig()
         config.CopyFrom(source.config)
