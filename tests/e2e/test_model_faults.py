@@ -125,7 +125,7 @@ def test_text_that_cannot_be_encoded_fails_its_request(client):
         text = pb_utils.Tensor("VALUE", np.array(["\udc80"], np.object_))
         return [pb_utils.InferenceResponse([text])]
 
-    assert "UnicodeEncodeError" in failure(client, execute)[1]
+    assert "tensor 'VALUE' cannot be sent: 'utf-8' codec" in failure(client, execute)[1]
 
 
 def test_a_model_without_execute_loads_and_fails_each_request(client):

@@ -33,7 +33,7 @@ class TritonPythonModel:
             "names": [__name__, __package__, relative.__name__],
             "file": __file__,
             "model_dir": pb_utils.get_model_dir(),
-            "path": sys.path[-2:],
+            "path": sys.path[-3:],
             "found": [helper.WHO, common.WHO, DEPTH, hasattr(colorsys, "rgb_to_hsv")],
         }
         return [reply(Y=np.array([json.dumps(facts)], np.object_))]
@@ -73,7 +73,7 @@ def test_a_model_imports_its_own_neighbours_as_on_triton(server, client, name):
         "names": ["1.model", "1", "1.helper"],
         "file": str(folder / "1" / "model.py"),
         "model_dir": str(folder / "1"),
-        "path": [str(folder / "1"), str(folder)],
+        "path": [str(folder / "1"), str(folder), ""],
         "found": [f"version folder of {name}", f"model folder of {name}", 2, True],
     }
     server.wait_for_log(rf"\[{name}\] importing as 1.model")
