@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 import urllib.request
@@ -65,14 +64,12 @@ def serving(name: str, repository: Path) -> Iterator[Server]:
         ports = _free_ports()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((scratch / "log").open("w+"))
-        environment = _lend_packages(scratch / "packages") if name == TRITON else None
         command, start = _command(name, repository, ports, scratch), time.monotonic()
         process = psutil.Popen(
             command,
             stdout=log,
             stderr=subprocess.STDOUT,
             cwd=scratch,
-            env=environment,
             start_new_session=True,
         )
         stack.callback(_stop, process)
@@ -100,15 +97,6 @@ def _command(name: str, repository: Path, ports: list[int], scratch: Path) -> li
     (scratch / "model-settings.json").write_text(json.dumps(model))
     shutil.copy(_PEERS / "for_mlserver.py", scratch)
     return ["mlserver", "start", str(scratch)]
-
-
-def _lend_packages(folder: Path) -> dict[str, str]:
-    """Triton's models get the same torch and transformers as ours, but keep its numpy 1."""
-    folder.mkdir()
-    for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if not package.name.startswith("numpy"):
-            (folder / package.name).symlink_to(package)
-    return {**os.environ, "PYTHONPATH": str(folder)}
 
 
 def _is_ready(server: Server) -> bool:

@@ -197,7 +197,11 @@ def test_the_log_format(client, logged):
     ("change", "code", "phrase"),
     [
         ({"log_file": "server.log"}, "UNIMPLEMENTED", "log file location can not be updated"),
-        ({"log_format": "xml"}, "INVALID_ARGUMENT", "expected default or ISO8601 or json, got 'xml'"),
+        (
+            {"log_format": "xml"},
+            "INVALID_ARGUMENT",
+            "expected default or ISO8601 or json, got 'xml'",
+        ),
         ({"log_colour": True}, "INVALID_ARGUMENT", "unknown log setting 'log_colour'"),
     ],
 )
