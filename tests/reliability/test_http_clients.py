@@ -9,11 +9,11 @@ import pytest
 
 from tests.hosted.scripts import add_script, script
 from tests.support.gates import wait_for_line
+from tests.support.memory import MB, memory_of
 from tests.support.models import DECOUPLED, inp, out, step
 from tests.support.server import eventually
 from tests.support.web import JSON_SIZE, Web, tensor
 
-MB = 1_000_000
 # Sends N responses of a megabyte, and keeps count in a file.
 FIREHOSE = """
 class TritonPythonModel:
@@ -69,11 +69,6 @@ def build(repository):
     add_script(repository, "hosted", script(HOSTED_FIREHOSE, server))
 
 
-def memory(server):
-    processes = [psutil.Process(server.process.pid), *server.workers()]
-    return sum(process.memory_full_info().pss for process in processes)
-
-
 def has_connection(server, client):
     held = psutil.Process(server.process.pid).connections()
     return any(connection.raddr == client.getsockname() for connection in held)
@@ -88,7 +83,7 @@ def ask_for_bulk(connection, size):
 
 @pytest.mark.parametrize(("path", "model"), STREAMS.items())
 def test_an_unread_gigabyte_waits_in_the_model_and_nothing_is_lost(server, path, model):
-    web, before = Web(server.http_address), memory(server)
+    web, before = Web(server.http_address), memory_of(server)
     sent = server.repository.path / model / "1" / "sent"
     with web.connect() as connection:
         connection.request("POST", path, json.dumps({"N": 1000}))
@@ -102,23 +97,23 @@ def test_an_unread_gigabyte_waits_in_the_model_and_nothing_is_lost(server, path,
                 return seen[-30:] == seen[-1:] * 30 and seen[-1]
 
             assert int(eventually(has_stopped)) < 100
-            assert memory(server) - before < 200 * MB
+            assert memory_of(server) - before < 200 * MB
             # One of them is read whole; the others, well past what was held for them.
-            count = 1000 if "firehose" in path else 120
+            count = 1000 if "firehose" in path else 100
             for number, line in enumerate(itertools.islice(filter(bytes.strip, response), count)):
                 assert b'"' + b"%10d" % number * 100_000 + b'"' in line
             assert number == count - 1
-            assert memory(server) - before < 200 * MB
+            assert memory_of(server) - before < 200 * MB
 
 
 def test_an_idle_connection_does_not_keep_its_last_answer(server):
-    web, front_end = Web(server.http_address), psutil.Process(server.process.pid)
+    web = Web(server.http_address)
     with contextlib.ExitStack() as connections:
-        before = front_end.memory_full_info().pss
+        before = memory_of(server)
         for _ in range(20):
             response = ask_for_bulk(connections.enter_context(web.connect()), 20 * MB)
             assert len(response.read()) == 20 * MB + int(response.headers[JSON_SIZE])
-        assert front_end.memory_full_info().pss - before < 200 * MB
+        assert memory_of(server) - before < 200 * MB
 
 
 def test_clients_that_never_read_or_never_ask_are_dropped_and_others_are_not(serve, repository):

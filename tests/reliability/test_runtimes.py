@@ -1,4 +1,4 @@
-"""Deaths, clients that leave and crowds, for each runtime, transport and route to a model."""
+"""Deaths, leaving clients, crowds and reloads, for each runtime, transport and route to a model."""
 
 import itertools
 import random
@@ -9,10 +9,12 @@ import pytest
 from tests.reliability.ways import WAYS, Sent
 from tests.reliability.zoo import GATED, ROUTES, RUNTIMES, Errand, wait_until_it_has, worker_of
 from tests.reliability.zoo import build as build
+from tests.support.gates import is_gone
 from tests.support.metrics import counts
 from tests.support.server import eventually
 from tests.support.web import Web
 
+FLAGS = ["--model-control-mode=explicit", "--load-model=*"]
 # What differs by runtime is behind the lane, and what differs by way and route is before it.
 POSITIONS = [
     *itertools.product(["python"], WAYS, ROUTES),
@@ -127,7 +129,7 @@ def test_queued_work_never_runs_once_its_client_has_left(server, model, way, how
 
 
 def test_a_crowd_of_mixed_sizes_each_get_their_own_answer(server):
-    """The Python and torch models overwrite their inputs, and large buffers are reused."""
+    """Large buffers are reused, though two models overwrite their inputs and one keeps them."""
     draw = random.Random(0)
     orders = [
         (way, Errand(server, model, route, draw.choice([2, 8191, 8192, draw.randint(3, 30_000)])))
@@ -150,3 +152,26 @@ def test_a_stuck_model_leaves_health_and_the_others_answering(server, model):
     finally:
         worker.resume()
     assert stuck.is_answered()
+
+
+@pytest.mark.parametrize("model", RUNTIMES)
+def test_a_reload_loses_neither_the_old_loads_requests_nor_new_ones(server, model):
+    (old := worker_of(server, model)).suspend()
+    load = [Sent(server, *each) for each in errands_by_every_way(server, model)]
+    wait_until_it_has(server, model, len(load))
+    server.repository.touch(model, "changed")
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(server.client().load_model, model)
+        try:
+            wait_until_it_has(server, model, 0)  # the new load has taken over
+            load += [Sent(server, *each) for each in errands_by_every_way(server, model)]
+        finally:
+            old.resume()
+        assert [sent.outcome() for sent in load] == [sent.errand.y for sent in load]
+        loading.result()
+    eventually(lambda: is_gone(old), "the old worker to end")
+
+
+def errands_by_every_way(server, model):
+    routes = [*ROUTES, "ensemble"]
+    return [(way, Errand(server, model, route)) for way, route in zip(WAYS, routes, strict=True)]

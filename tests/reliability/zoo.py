@@ -1,9 +1,11 @@
 """The same model in every runtime: Y is -X. X starts with a tag, by which a test can hold it."""
 
+import contextlib
 import itertools
 import re
 
 import onnx
+import psutil
 from onnx import TensorProto, helper
 
 from tests.hosted.scripts import add_script, script
@@ -55,9 +57,13 @@ _TORCH = """
 import torch
 
 class Net(torch.nn.Module):
+    kept = []
+
     def forward(self, X):
         gate(X)
-        return X.neg_()
+        assert all(torch.equal(*pair) for pair in self.kept), "an input that was kept has changed"
+        self.kept[:] = [*self.kept[-3:], (X.neg_(), X.clone())]
+        return X
 """
 _LITAPI = """
 class Api(ls.LitAPI):
@@ -133,7 +139,11 @@ class Errand:
 
 
 def worker_of(server, model):
-    [worker] = [worker for worker in server.workers() if worker.cmdline()[-1:] == [model]]
+    found = []
+    for worker in server.workers():
+        with contextlib.suppress(psutil.NoSuchProcess):  # another's, which is on its way out
+            found += [worker] if worker.cmdline()[-1:] == [model] else []
+    [worker] = found
     return worker
 
 
