@@ -135,6 +135,12 @@ def test_a_v2_model_gets_bytes_on_grpc_and_text_on_http_and_may_answer_in_json(w
     assert (answer["outputs"][0]["data"], answer["parameters"]) == (["str"], {"by": "json"})
 
 
+def test_v2_probes_have_the_bodies_that_kserves_client_reads(web):
+    assert web.get("/v2/health/live").json() == {"live": True}
+    assert web.get("/v2/health/ready").json() == {"ready": True}
+    assert web.get("/v2/models/echo/ready").json() == {"name": "echo", "ready": True}
+
+
 def test_an_ensemble_waits_for_a_scripts_further_model(client):
     assert lists(infer(client, "a_chain", {"X": np.array([b"a"], object)})) == {"Y": [b"bytes"]}
 

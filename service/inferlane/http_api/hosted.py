@@ -93,6 +93,14 @@ async def health(gateway: Gateway, http: web.BaseRequest, *names: str) -> web.Re
     return web.Response(text="ok") if is_ready else web.Response(text="not ready", status=503)
 
 
+def probed(gateway: Gateway, is_well: bool, document: dict[str, Any]) -> web.Response:
+    """A v2 probe's answer. Triton's has no body, but KServe's own client reads one."""
+    status, served = 200 if is_well else 400, gateway.service.repository.all_served()
+    if any(each.servable.spec.backend == hosting.KSERVE for each in served):
+        return answer(document, status)
+    return web.Response(status=status)
+
+
 def _refusal(backend: str, error: InferenceError) -> web.Response:
     key = "detail" if backend == hosting.LITSERVE else "error"
     return answer({key: error_document(error)["error"]}, status_of(error))

@@ -32,17 +32,19 @@ Match: TypeAlias = tuple[Route, tuple[str, ...]]
 
 
 async def _live(gateway: Gateway, http: web.BaseRequest) -> web.Response:
-    return web.Response()
+    return hosted.probed(gateway, True, {"live": True})
 
 
 async def _ready(gateway: Gateway, http: web.BaseRequest) -> web.Response:
-    return web.Response(status=200 if await gateway.service.repository.is_ready() else 400)
+    is_ready = await gateway.service.repository.is_ready()
+    return hosted.probed(gateway, is_ready, {"ready": is_ready})
 
 
 async def _model_ready(
     gateway: Gateway, http: web.BaseRequest, name: str, version: str
 ) -> web.Response:
-    return web.Response(status=200 if await gateway.service.is_model_ready(name, version) else 400)
+    is_ready = await gateway.service.is_model_ready(name, version)
+    return hosted.probed(gateway, is_ready, {"name": name, "ready": is_ready})
 
 
 def _json(call: Callable[..., Awaitable[object]]) -> Handler:
