@@ -59,6 +59,7 @@ class Terminal:
 @pytest.fixture
 def terminal(repository):
     crowded = "instance_group { count: 3 }\n" + parameter("inferlane.worker_group", "g")
+    crowded += parameter("inferlane.execute_timeout_secs", "0.001")
     repository.add("stops", STOPS, X_TO_Y + crowded)
     repository.add("other", STOPS)
     terminal = Terminal(repository.path, "--debug", "stops", "--reload")

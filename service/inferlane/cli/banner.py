@@ -48,6 +48,8 @@ async def show(server: Server) -> None:
         lines.append(f"Stats {_url(scheme, server.metrics, '/metrics')}")
     ready = next((status.name for status in statuses if status.state is State.READY), None)
     if server.grpc and ready and not (settings.grpc_tls or settings.access):
+        if not server.grpc.path:
+            lines.append(f"See   inferlane models --url {server.grpc}")
         body = shlex.quote(json.dumps({"name": ready}))
         lines.append(
             f"Try   grpcurl -plaintext -d {body} {server.grpc} {SERVICE_NAME}/ModelMetadata"

@@ -15,6 +15,7 @@ class Worker:
         self._launcher = launcher
         self._links: list[Link] = []  # the last is the current one; others are on their way out
         self.shared = shared
+        self.has_terminal = launcher.has_terminal
         self.retired = False
 
     def connect(self) -> Link:
