@@ -133,7 +133,7 @@ def test_a_hosted_model_takes_any_names(call):
     [
         ("infer flots X=1", 1, "did you mean 'floats'?"),
         ("infer floats x=1", 1, "has no input 'x'; did you mean 'X'?"),
-        ("infer floats", 1, "missing required input(s) ['X']"),
+        ("infer floats", 1, "Error: expected 1 inputs but got 0"),
         ("infer floats 1", 2, "expected NAME=VALUE"),
         ("infer floats X=1 X=2", 2, "X is given twice"),
         ("infer floats X=one", 1, "expected FP32 as JSON"),

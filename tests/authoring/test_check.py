@@ -126,6 +126,8 @@ def test_ensembles_are_checked_against_their_members(repository):
         ("e2", "error", 5, "inconsistent data type"),
         ("e3", "error", 4, "e3 -> e3"),
     )
+    alone = "'ints' is not in the repository; check the folder that holds"
+    assert_found(check(repository.path / "e2"), ("e2", "error", 5, alone))
 
 
 @pytest.mark.parametrize(

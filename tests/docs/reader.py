@@ -51,6 +51,7 @@ class Reader(contextlib.ExitStack):
         self._python = ""
         path = f"{programs or os.path.dirname(sys.executable)}:{os.environ['PATH']}"
         self._env = {**os.environ, "PATH": path, "PWD": str(folder)}
+        self._env["INFERLANE_URL"] = "no-server://yet"  # and never whatever has the default port
         self.addresses = {"0.0.0.0": "127.0.0.1"}
 
     def follow(self, page):

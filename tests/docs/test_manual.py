@@ -43,6 +43,7 @@ def clone(tmp_path):
         pytest.param(page, id=page.name, marks=[pytest.mark.external] if programs_of(page) else [])
         for page in PAGES
         if {"sh", "python"} & dict(blocks(page)).keys()
+        if not page.name.startswith("from-")  # tests/hosted/test_guides.py runs those
     ],
 )
 def test_the_commands_of_a_page_work(page, clone):

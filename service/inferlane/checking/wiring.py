@@ -43,8 +43,9 @@ class Wiring:
         name, where = step.model_name, (*_STEPS, index, "model_name")
         member = self._models.get(name)
         if member is None and not self._may_be_a_scripts(name):
-            problem = f"model '{name}' is not in the repository{suggestion(name, self._models)}"
-            if len(self._models) == 1:
+            others = self._models.keys() - {model.name}
+            problem = f"model '{name}' is not in the repository{suggestion(name, others)}"
+            if not others:
                 problem += "; check the folder that holds the ensemble and its members"
             model.remark(Severity.ERROR, [ConfigError(problem, *where)])
             return None

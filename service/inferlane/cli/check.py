@@ -18,7 +18,7 @@ _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.SPEED: "
 _NOUNS = {Severity.SPEED: "speed hint"}
 
 
-@click.command()
+@click.command(short_help="Report every problem in a repository.")
 @click.argument(
     "paths",
     nargs=-1,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SHAPES = {"input": "([{}])", "step": "[{}]", "output": "([{}])", "missing": "{{{{{}}}}}"}
 
 
-@click.command()
+@click.command(short_help="Draw an ensemble as Mermaid.")
 @click.argument("model", metavar="MODEL[/VERSION]|FOLDER")
 @click.option("--json", "as_json", is_flag=True, help="Print the nodes and edges as JSON.")
 @calls_a_server

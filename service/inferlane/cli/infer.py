@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from inferlane_client import Outputs, RemoteModel
 
 
-@click.command()
+@click.command(short_help="Call a served model.")
 @click.argument("model", metavar="MODEL[/VERSION]")
 @click.argument("inputs", nargs=-1, metavar="NAME=VALUE...")
 @click.option(

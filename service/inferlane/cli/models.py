@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from inferlane.cli.overview import Overview, Row
 
 
-@click.command()
+@click.command(short_help="Show a server's models and their figures.")
 @click.argument("names", nargs=-1, metavar="[MODEL]...")
 @click.option("--watch", is_flag=True, help="Keep showing the figures of the latest interval.")
 @click.option(

@@ -36,6 +36,7 @@ _OPTIONS = (
 )
 _TLS_KEYS = ("ca_file", "cert_file", "key_file", "server_name")
 _INQUIRY_SECONDS = 10.0
+_NO_ID = "[request id: <id_unknown>] "
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _explained(url: str) -> Iterator[None]:
     try:
         yield
     except RemoteError as error:
-        text = "\n".join(map(plain, str(error).split("\n")))
+        text = "\n".join(map(plain, str(error).replace(_NO_ID, "").split("\n")))
         if isinstance(error, Unavailable) and "connect" in text.lower():
             text = f"cannot reach {url}; is the server running? --url names another\n({text})"
         raise click.ClickException(text) from None

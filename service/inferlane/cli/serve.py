@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 @click.command(
     cls=Command,
+    short_help="Serve a repository, a model or a script.",
     epilog="Each option can also be set in the environment: --grpc-port is INFERLANE_GRPC_PORT. "
     "tritonserver's other tuning flags are accepted with a warning.",
 )
