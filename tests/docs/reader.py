@@ -20,6 +20,8 @@ ELSEWHERE = {
     "pip install ": "tests/packaging/test_install.py",
     "docker ": "tests/operations/test_deploy.py",
     "cd clients/": "tests/clients/test_other_languages.py",
+    "scripts/test tests/reliability/test_soak.py": "tests/reliability/test_soak.py",
+    ".venv/bin/python scripts/soak": "tests/reliability/test_soak.py",
     "inferlane serve s3:": "tests/storage/test_s3.py",
 }
 
