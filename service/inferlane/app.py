@@ -17,6 +17,7 @@ import uvloop
 from inferlane.api import unix_sockets
 from inferlane.api.access import Access
 from inferlane.api.address import Address
+from inferlane.api.intake import Intake
 from inferlane.api.log_settings import LogSettings
 from inferlane.api.observing import Observer
 from inferlane.api.service import Service
@@ -108,7 +109,7 @@ class Server:
             if settings.observer and (exporter := settings.observer.exporter):
                 exits.push_async_callback(lambda: exporter.close(max(self._time_left(), 0.1)))
             if settings.http:
-                bodies = Bodies(settings.http_max_input_bytes, stall, self._service.intake)
+                bodies = Bodies(settings.http_max_input_bytes, stall, Intake())
                 http = HttpServer(self._service, settings.http_forward, bodies, settings.http_tls)
                 exits.push_async_callback(http.stop)
                 self.http = await _listen("HTTP", http.start, settings.http)

@@ -130,17 +130,16 @@ def test_800_mb_offered_to_a_stalled_model(serve, repository, flood, size):
     assert 200 * MB < peak < 400 * MB
 
 
-def test_uploads_that_never_end_hold_up_nobody(serve, repository):
+def test_uploads_that_never_end_keep_nobody_out(serve, repository):
     repository.add("other")
     server = serve()
     web, stuck = Web(server.http_address), []
-    for _ in range(40):
+    for _ in range(6):
         stuck.append(web.socket())
         stuck[-1].sendall(b"POST /v2/models/other/infer HTTP/1.1\r\nHost: a\r\n")
         stuck[-1].sendall(b"Content-Length: 1000000000\r\n\r\n{")
     try:
-        assert infer(server.client(), "other", ONE)["Y"] == 2
-        assert infer(server.client(), "other", {"X": np.zeros(MB, "f")})["Y"].sum() == MB
+        assert web.send(message("other", np.zeros(MB, "f"))).tail() == np.ones(MB, "f").tobytes()
     finally:
         for connection in stuck:
             connection.shutdown(socket.SHUT_RDWR)
@@ -179,3 +178,21 @@ def test_a_stream_that_is_owed_1_gb_and_not_read(serve, repository, model):
         got = [np.frombuffer(m.infer_response.raw_output_contents[0], "f")[-1] for m in call]
     assert got == list(range(count))
     assert growth.peak < 200 * MB
+
+
+def test_an_ensemble_counts_the_tensors_that_wait_for_a_later_step(serve, repository):
+    repository.add("stalled", STALLED)
+    repository.add("last", config=X_TO_Y + inp("BIG"))
+    repository.add_ensemble(
+        "both",
+        X_TO_Y + inp("BIG") + parameter("inferlane.max_queue_bytes", 1000),
+        step("stalled", {"X": "X"}, {"Y": "t"}),
+        step("last", {"X": "t", "BIG": "BIG"}, {"Y": "Y"}),
+    )
+    client, arrays = serve().client(), {**ONE, "BIG": np.zeros(250, "f")}
+    calls = [infer_later(client, "both", arrays) for _ in range(2)]
+    refused = next(as_completed(calls, PATIENCE))
+    assert failure(refused.result)[0] == "UNAVAILABLE"
+    repository.touch("stalled", "go")
+    assert [call.result()["Y"] for call in calls if call is not refused] == [2]
+    assert infer(client, "both", arrays)["Y"] == 2

@@ -40,6 +40,7 @@ class TritonPythonModel:
 """
 LOSER = """
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 def work(sender):
     raise KeyError("in the thread")
@@ -52,6 +53,8 @@ class TritonPythonModel:
         if get(requests[0], "X")[0] == 1:
             self.kept.append(sender)
             threading.Thread(target=work, args=(sender,)).start()
+        elif get(requests[0], "X")[0] == 3:
+            self.kept.append(ThreadPoolExecutor().submit(work, sender))
         else:
             gc.disable()
             cycle = [sender]
@@ -126,7 +129,9 @@ def test_a_timeout_that_is_no_number_is_refused(serve, repository):
     serve(wait=False).wait_for_log("must be a number of seconds, got 'soon'")
 
 
-@pytest.mark.parametrize(("how", "phrase"), [(1, "KeyError: 'in the thread'"), (2, "dropped")])
+@pytest.mark.parametrize(
+    ("how", "phrase"), [(1, "KeyError: 'in the thread'"), (2, "dropped"), (3, "KeyError")]
+)
 def test_a_sender_that_is_lost_but_not_freed_fails_its_request(client, how, phrase):
     with Stream(client) as stream:
         stream.send("loser", {"X": floats(how)})

@@ -13,7 +13,9 @@ LARGE_BYTES = 1 << 20
 _BUDGET_BYTES = 24 << 20
 _FIRST_READS, _MAX_READS = 2, 32
 _MEMORY_SECONDS = 2.0
-# Reads that make no progress for this long stop counting: their clients are slow, or gone.
+_MODEST_BYTES = 32 << 10
+_MAX_MODEST_PEERS = 1024
+# Once none has ended for this long, the reads stop counting: their clients are slow, or gone.
 _PATIENCE_SECONDS = 0.25
 _SLOWEST_BYTES_PER_SECOND = 100e6
 
@@ -28,6 +30,7 @@ class Intake:
         self._size = 0  # the largest of late
         self._expiry: asyncio.TimerHandle | None = None
         self._waiting: dict[Hashable, deque[asyncio.Future[int]]] = {}  # peers take turns
+        self._modest: dict[Hashable, None] = {}  # peers whose last body to wait proved small
         self._timer: asyncio.TimerHandle | None = None
 
     def try_enter(self) -> int:
@@ -38,6 +41,9 @@ class Intake:
         return self._era
 
     async def enter(self, peer: Hashable) -> int:
+        if peer in self._modest:
+            del self._modest[peer]
+            return -1
         turn: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(peer, deque()).append(turn)
         self._admit()
@@ -48,7 +54,12 @@ class Intake:
                 self.leave(turn.result(), 0)
             raise
 
-    def leave(self, era: int, size: int) -> None:
+    def leave(self, era: int, size: int, peer: Hashable = None) -> None:
+        """`peer` is the one that was given to `enter`."""
+        if peer and 0 < size < _MODEST_BYTES:
+            self._modest[peer] = None
+            if len(self._modest) > _MAX_MODEST_PEERS:
+                del self._modest[next(iter(self._modest))]
         if size >= LARGE_BYTES or (size and self._waiting):
             self._limit += 1
             self.expect(size)
@@ -82,7 +93,7 @@ class Intake:
             self._timer.cancel()
             self._timer = None
         if self._waiting and not self._timer:
-            patience = _PATIENCE_SECONDS + min(self._size / _SLOWEST_BYTES_PER_SECOND, 1.0)
+            patience = _PATIENCE_SECONDS + min(self._size / _SLOWEST_BYTES_PER_SECOND, 0.5)
             self._timer = asyncio.get_running_loop().call_later(patience, self._forget)
 
     def _forget(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from inferlane import __version__
 from inferlane.api import statistics
 from inferlane.api.access import Access
-from inferlane.api.intake import Intake
 from inferlane.api.interception import intercepted
 from inferlane.api.log_settings import LogSettings
 from inferlane.api.observing import Observer
@@ -55,7 +54,6 @@ class Service:
             self.catalog = intercepted(self.catalog, observer.intercept)
         self.regions = regions
         self.logs = logs
-        self.intake = Intake()
 
     def server_metadata(self) -> dict[str, Any]:
         shared_memory = ["system_shared_memory"] if self.regions.allowed else []

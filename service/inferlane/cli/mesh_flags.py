@@ -37,6 +37,12 @@ _NUMBERS = (
         "Strikes that a connection survives; 0 is no limit.",
     ),
     (
+        "grpc-max-input-size",
+        "max_receive_message_length",
+        1,
+        "The bytes of the largest message, once decompressed; 2 GiB unless given.",
+    ),
+    (
         "grpc-max-connection-age",
         "max_connection_age_ms",
         0,
@@ -66,6 +72,11 @@ FLAGS = [
         option(f"--{flag}", type=click.IntRange(least, (1 << 31) - 1), metavar="N", help=meaning)
         for flag, _, least, meaning in _NUMBERS
     ),
+    switch(
+        "--grpc-bdp-probe",
+        default=False,
+        help="Widen windows for distant clients, at the cost of the bound on a flood's memory.",
+    ),
     switch(f"--{_IDLE_PINGS}", default=True, help="Allow pings on a connection without calls."),
     option(
         f"--{_COMPRESSION}",
@@ -89,6 +100,7 @@ def grpc_options(options: Mapping[str, Any]) -> dict[str, int]:
 
     chosen = {f"grpc.{name}": given(flag) for flag, name, *_ in _NUMBERS if given(flag) is not None}
     chosen["grpc.keepalive_permit_without_calls"] = int(given(_IDLE_PINGS))
+    chosen["grpc.http2.bdp_probe"] = int(given("grpc-bdp-probe"))
     if chosen.get("grpc.max_connection_age_ms") == 0:  # Triton's way to say none
         del chosen["grpc.max_connection_age_ms"]
     if timeout := chosen.get("grpc.keepalive_timeout_ms"):  # newer gRPC goes by this one

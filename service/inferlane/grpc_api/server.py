@@ -107,7 +107,7 @@ class GrpcServer:
 
     def _inference_handler(self) -> grpc.GenericRpcHandler:
         # The two inference methods read and write bytes, to spare their tensors some copies.
-        unary = UnaryInference(self._gateway, self._service.intake)
+        unary = UnaryInference(self._gateway)
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "ModelInfer": grpc.stream_unary_rpc_method_handler(unary.handle),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),

@@ -15,18 +15,19 @@ from inferlane.grpc_api.status import Context, abort
 class UnaryInference:
     """It is registered as taking a stream, since gRPC then waits to be asked for the message."""
 
-    def __init__(self, gateway: Gateway, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, gateway: Gateway) -> None:
+        self._intake = Intake()
         self._gateway = gateway
         self._loop = asyncio.get_running_loop()
 
     async def handle(self, messages: object, context: Context) -> bytes:
         gateway, intake, data = self._gateway, self._intake, b""
-        era = intake.try_enter() or await intake.enter(context.peer())
+        peer = None
+        era = intake.try_enter() or await intake.enter(peer := context.peer())
         try:
             data = await context.read() or b""
         finally:
-            intake.leave(era, len(data))
+            intake.leave(era, len(data), peer)
         answer: asyncio.Future[Response] = self._loop.create_future()
         try:
             header, request = requests.read(*requests.parse(data), gateway.forwarded(context))

@@ -94,7 +94,7 @@ _ROUTES = [
 # KServe's. A script may claim the same paths, and comes first.
 _V1_ROUTES = [
     Route(POST, "/v1/models/([^/]+)(?::|%3A)(predict|explain)", hosted.v1_call),
-    Route(GET, "/v1/models/([^/]+)", hosted.v1_status),
+    Route(GET, "/v1/models/([^/]+)", hosted.v1_status, is_probe=True),
     Route(GET, "/v[12]/models", hosted.v1_list),
     Route(GET, "", hosted.root, is_probe=True),
 ]

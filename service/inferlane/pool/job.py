@@ -111,7 +111,7 @@ class Job:
 
     @property
     def is_parked(self) -> bool:
-        return self.paused is Pauser.CLIENT and not self.responses
+        return self.paused is Pauser.CLIENT and self.channel is None
 
     def cancel(self) -> None:
         if self.deliver is None:

@@ -154,7 +154,7 @@ class Lane:
         self.batches.append(batch)
         link.channel.send(m.Run(self._id))
         self.jobs_sent += len(jobs)
-        if self.spec.execute_timeout and not self.worker.has_terminal:  # it may be at a prompt
+        if self.spec.execute_timeout:
             self._watchdog.watch()
         for job, refusal in refused:
             # Not at once: the caller may still be inside `submit`.

@@ -67,6 +67,7 @@ def check_settings(config: ModelConfig, spec: ModelSpec) -> list[ConfigError]:
             raise ConfigError(problem, "parameters", key)
     if spec.steps:
         idle = dict.fromkeys(_KEYS, "on an ensemble; set it on the members")
+        del idle[MAX_QUEUE_BYTES]
     elif spec.backend == PYTHON:
         _check_python_settings(config, spec)
         idle = {}

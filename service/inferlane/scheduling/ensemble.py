@@ -25,6 +25,7 @@ from inferlane.scheduling.ensemble_route import Route, plan_route
 from inferlane.scheduling.ensemble_run import Journey, StageRun, note_hints
 from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.outputs import OutputChecker
+from inferlane.scheduling.queue import too_many_bytes
 
 _DEFAULT_MAX_INFLIGHT = 32
 _MAX_ROUTES = 64
@@ -59,11 +60,15 @@ class Ensemble:
         self._routes: dict[tuple[str, ...], Route] = {}
         self._turns = itertools.count()
         self._prefix = f"in ensemble '{spec.name}', "
-        self._open = 0
+        self._open = self._open_bytes = 0
         self._drained: asyncio.Event | None = None
 
     def submit(self, request: Request, deliver: Deliver) -> Call:
         rows = self._inputs.accept(request).rows
+        # A step's queue does not count the tensors that wait here for a later step.
+        if self._open_bytes >= (max_bytes := self.spec.queue.max_bytes):
+            self.statistics.failed(time.monotonic(), Failure.REJECTED)
+            raise too_many_bytes(self.spec.name, self._open_bytes, max_bytes)
         call = _EnsembleCall(self, request, rows, deliver)
         if request.parameters:
             note_hints(request.inputs, request.parameters)
@@ -119,6 +124,7 @@ class _EnsembleCall:
         "_deliver",
         "_ensemble",
         "_failure",
+        "_nbytes",
         "_request",
         "_rows",
         "run",
@@ -135,7 +141,9 @@ class _EnsembleCall:
         self._failure: Failure | None = None
         self.spent = Phases()
         self.run: StageRun | None = None  # until it has ended
+        self._nbytes = sum([tensor.nbytes for tensor in request.inputs])
         ensemble._open += 1
+        ensemble._open_bytes += self._nbytes
 
     def cancel(self) -> None:
         if run := self.run:
@@ -174,6 +182,7 @@ class _EnsembleCall:
         ensemble, spent = self._ensemble, self.spent
         self.run = None
         ensemble._open -= 1
+        ensemble._open_bytes -= self._nbytes
         if ensemble._drained and not ensemble._open:
             ensemble._drained.set()
         statistics = ensemble.statistics

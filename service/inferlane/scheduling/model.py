@@ -18,7 +18,7 @@ from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.ordering import Ordering
 from inferlane.scheduling.outputs import OutputChecker
 from inferlane.scheduling.priority_queue import PriorityQueue
-from inferlane.scheduling.queue import Queue, full
+from inferlane.scheduling.queue import Queue, full, too_many_bytes
 from inferlane.scheduling.sequence_queue import SequenceQueue
 from inferlane.scheduling.stalls import StallBreaker
 
@@ -212,10 +212,7 @@ class ScheduledModel:
     def _admit(self, job: Job) -> None:
         name, max_bytes = self.spec.name, self.spec.queue.max_bytes
         if self._open_bytes >= max_bytes:
-            raise full(
-                f"model '{name}' holds {self._open_bytes} bytes of requests, and its parameter "
-                f"inferlane.max_queue_bytes is {max_bytes}"
-            )
+            raise too_many_bytes(name, self._open_bytes, max_bytes)
         if len(self._open) >= MAX_OPEN_REQUESTS:
             raise full(f"model '{name}' holds {len(self._open)} requests")
         if self._any_broken and (error := self._unservable(job)):

@@ -59,3 +59,10 @@ class Queue(Protocol):
 
 def full(reason: str) -> InferenceError:
     return InferenceError(Code.UNAVAILABLE, f"Exceeds maximum queue size: {reason}")
+
+
+def too_many_bytes(model: str, held: int, limit: int) -> InferenceError:
+    return full(
+        f"model '{model}' holds {held} bytes of requests, and its parameter "
+        f"inferlane.max_queue_bytes is {limit}"
+    )

@@ -79,7 +79,7 @@ class Worker:
             case m.Elsewhere(call_id):
                 self._connection.calls.on_elsewhere(call_id)
             case m.Collect():
-                threading.Thread(target=gc.collect, daemon=True).start()  # finalizers may block
+                threading.Thread(target=_collect, daemon=True).start()  # finalizers may block
             case m.Verbosity(verbose):
                 self._connections.verbose = verbose
             case m.Open(question_id, lane_id, instance):
@@ -123,6 +123,12 @@ class Worker:
         if self._lanes:  # the front end died
             process.end_process_group()
         self._for_main_thread.put(None)
+
+
+def _collect() -> None:
+    from inferlane.runtimes.triton_python.orphans import collect  # torch's workers never need it
+
+    collect()
 
 
 def _serve(lane: list[Lane]) -> None:

@@ -17,7 +17,8 @@ from inferlane.runtimes.failures import batch_failure, model_traceback
 from inferlane.runtimes.namespaces import Namespace
 from inferlane.runtimes.triton_python.host import ModelHost, Serving, current_task, serving
 from inferlane.runtimes.triton_python.loader import import_model
-from inferlane.runtimes.triton_python.sender import Origin, Sender, fail_senders_of_dying_threads
+from inferlane.runtimes.triton_python.orphans import watch_threads
+from inferlane.runtimes.triton_python.sender import Origin, Sender
 from inferlane.runtimes.triton_python.sharing import tell_models_apart
 from triton_python_backend_utils import (
     InferenceRequest,
@@ -85,7 +86,7 @@ class PythonRuntime:
         iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._origin = self._origin._replace(decoupled=decoupled, iterative=iterative)
         if decoupled:
-            fail_senders_of_dying_threads()
+            watch_threads()
         force_cpu = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
         self._host.takes_device_tensors = force_cpu.get("string_value") == "no"
         model = self._class()

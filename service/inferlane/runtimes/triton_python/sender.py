@@ -1,13 +1,11 @@
 """The response sender: every rule on what a model may send, and when."""
 
-import functools
 import logging
 import threading
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from inferlane.core.errors import Code, InferenceError, describe
+from inferlane.core.errors import Code, InferenceError
 from inferlane.runtimes.base import NamedArrays, Task
 from triton_python_backend_utils import (
     TRITONSERVER_RESPONSE_COMPLETE_FINAL,
@@ -107,24 +105,3 @@ class Sender:
                 "if a thread of the model raised, the server's log has its traceback"
             )
             self._task.abandon(InferenceError(Code.INTERNAL, message))
-
-
-@functools.cache
-def fail_senders_of_dying_threads() -> None:
-    """Those in the thread's own variables, since something else may keep them from being freed."""
-    report = threading.excepthook
-
-    def hook(death: threading.ExceptHookArgs) -> None:
-        report(death)
-        if not isinstance(death.exc_value, Exception):
-            return
-        for frame, _ in traceback.walk_tb(death.exc_traceback):
-            for sender in list(frame.f_locals.values()):
-                if type(sender) is Sender and sender._origin.decoupled:
-                    message = (
-                        f"a thread of model '{sender._origin.instance}' raised without sending "
-                        f"the FINAL flag: {describe(death.exc_value)}"
-                    )
-                    sender._fail(InferenceError(Code.INTERNAL, message))
-
-    threading.excepthook = hook
