@@ -6,6 +6,7 @@ import math
 import socket
 import time
 from collections import Counter
+from concurrent.futures import as_completed
 
 import aiohttp
 import grpc
@@ -13,10 +14,10 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support.clients import infer
-from tests.support.gates import ONE
+from tests.support.clients import infer, infer_later
+from tests.support.gates import ONE, failure
 from tests.support.memory import MB, Growth
-from tests.support.models import X_TO_Y, step
+from tests.support.models import X_TO_Y, inp, parameter, step
 from tests.support.server import PATIENCE, eventually
 from tests.support.web import JSON_SIZE, Web
 

@@ -85,6 +85,7 @@ class InferenceStream:
                     message = outbox.popleft()
                     await write(message)
                     self._on_written(message)
+                    del message
                 else:
                     self._writable.clear()
                     await self._writable.wait()
