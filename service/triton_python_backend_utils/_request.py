@@ -93,11 +93,12 @@ class InferenceRequest:
     ) -> None:
         if inputs is _REQUIRED or requested_output_names is _REQUIRED or model_name is _REQUIRED:
             raise TypeError("InferenceRequest needs model_name, inputs and requested_output_names")
-        if not isinstance(requested_output_names, Iterable) or isinstance(
-            requested_output_names, str | bytes
+        if type(requested_output_names) is not list and (
+            not isinstance(requested_output_names, Iterable)
+            or isinstance(requested_output_names, str | bytes)
         ):
             raise TypeError("requested_output_names must be a list of names")
-        if not isinstance(preferred_memory, PreferredMemory | None):
+        if preferred_memory is not None and not isinstance(preferred_memory, PreferredMemory):
             raise TypeError("preferred_memory must be a PreferredMemory")
         self._id = as_text("request_id", request_id)
         self._correlation_id = _correlation_id(correlation_id)
@@ -194,6 +195,8 @@ class InferenceRequest:
 
 
 def _integer(argument: str, value: Any, allowed: range = _UINT64) -> int:
+    if type(value) is int and value in allowed:
+        return value
     if (
         isinstance(value, np.ndarray | np.generic)
         and value.size == 1

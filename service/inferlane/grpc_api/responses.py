@@ -62,7 +62,8 @@ def _parts(spec: ModelSpec, request_id: str, response: Response, final: bool | N
         parameters, by_name = split_content_types(parameters)
         types = tuple(by_name.items())
     if parameters:
-        parts.append(_parameters(parameters))
+        is_plain = spec.steps and not parameters.get("sequence_id")  # then they are always the same
+        parts.append(_remembered(*parameters.items()) if is_plain else _parameters(parameters))
     # Triton names no version in an error or a bare FINAL.
     version = "" if response.outputs is None else spec.version
     parts.append(_head(spec.name, version, signature, final, types))
@@ -91,6 +92,11 @@ def _head(
     if final is not None:
         message.parameters[_FINAL].bool_param = final
     return message.SerializeToString()
+
+
+@functools.lru_cache(maxsize=16)
+def _remembered(*parameters: tuple[str, Parameter]) -> bytes:
+    return _parameters(dict(parameters))
 
 
 def _parameters(parameters: Mapping[str, Parameter]) -> bytes:

@@ -12,7 +12,7 @@ from inferlane.api.answers import PAUSE_BYTES, RESPONSE_OVERHEAD, stalled
 from inferlane.core.errors import Code, InferenceError, describe
 from inferlane.core.request import Call, Response
 from inferlane.core.spec import ModelSpec
-from inferlane.grpc_api import requests, responses, typed_contents
+from inferlane.grpc_api import coalescing, requests, responses, typed_contents
 from inferlane.grpc_api.gateway import Gateway
 from inferlane.grpc_api.status import Context, abort
 
@@ -78,15 +78,19 @@ class InferenceStream:
         """The one writer: gRPC loses messages if writes overlap."""
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(self._on_reader_done)
-        outbox, write = self._outbox, self._context.write
+        outbox, write, burst = self._outbox, self._context.write, 0
         try:
             while outbox or self._open or self._reading:
                 if outbox:
                     message = outbox.popleft()
+                    burst += 1  # its first message leaves at once
+                    if outbox and burst % coalescing.MAX_SHARING != 1:
+                        coalescing.hold_next_message(self._context)
                     await write(message)
                     self._on_written(message)
                     del message
                 else:
+                    burst = 0
                     self._writable.clear()
                     await self._writable.wait()
         finally:

@@ -28,6 +28,9 @@ class Decoder:
 
     def feed(self, data: bytes | memoryview) -> list[Message]:
         buffer = self._buffer
+        if not buffer and len(data) > _LENGTH.size == len(data) - _LENGTH.unpack_from(data)[0]:
+            whole = marshal.loads(data[_LENGTH.size :])  # the usual case: one frame
+            return [tuple.__new__(_TYPES[number], fields) for number, fields in whole]
         buffer += data
         messages: list[Message] = []
         position, size = 0, len(buffer)

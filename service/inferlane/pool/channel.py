@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable
+from typing import ClassVar
 
 from inferlane.ipc import framing
 from inferlane.ipc.messages import Message
@@ -15,6 +16,10 @@ class Channel:
     It drives the socket itself because a transport stops reading when a write fails, and the
     last words of a dead worker tell which requests it finished.
     """
+
+    # While a worker's messages are handled, the channels that they lead on to. A pipeline's next
+    # step then need not wait for the rest of the turn.
+    _caused: "ClassVar[list[Channel] | None]" = None
 
     def __init__(
         self, sock: socket.socket, handle: Callable[[Message], None], on_end: Callable[[], None]
@@ -35,7 +40,10 @@ class Channel:
         if self.closed:
             return
         if not self._pending:
-            self._loop.call_soon(self._flush)
+            if Channel._caused is None:
+                self._loop.call_soon(self._flush)
+            else:
+                Channel._caused.append(self)
         self._pending.append(message)
 
     def send_from_finalizer(self, message: Message) -> None:
@@ -68,6 +76,8 @@ class Channel:
             self.close()
             self._on_end()
             return False
+        outer, caused = Channel._caused, list[Channel]()
+        Channel._caused = caused
         try:
             for message in self._decoder.feed(data):
                 self._handle(message)
@@ -76,6 +86,10 @@ class Channel:
             self.close()
             self._on_end()
             raise
+        finally:
+            Channel._caused = outer
+            for channel in caused:
+                channel._flush()
         return True
 
     def _flush(self) -> None:

@@ -15,7 +15,7 @@ from inferlane.scheduling.ensemble_route import Edge, Route, Step
 _MAX_INFLIGHT_BYTES = 32 << 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it slow to create
 class Journey:
     """What all the stages of one request share."""
 

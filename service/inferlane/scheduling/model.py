@@ -17,6 +17,7 @@ from inferlane.scheduling.hosted_inputs import HostedInputChecker
 from inferlane.scheduling.inputs import InputChecker
 from inferlane.scheduling.ordering import Ordering
 from inferlane.scheduling.outputs import OutputChecker
+from inferlane.scheduling.pacing import MAX_HOLD_SECONDS, Pace
 from inferlane.scheduling.priority_queue import PriorityQueue
 from inferlane.scheduling.queue import Queue, full, too_many_bytes
 from inferlane.scheduling.sequence_queue import SequenceQueue
@@ -66,6 +67,8 @@ class ScheduledModel:
         self._wakeup: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
+        self._pace = Pace()
+        self._hold: asyncio.TimerHandle | None = None
         self._any_broken = False
         self._answer_bytes = _MAX_BYTES_SENT_AHEAD // 4  # of the last one; a guess until then
         self._predecessor: ScheduledModel | None = None
@@ -93,7 +96,9 @@ class ScheduledModel:
         job.on_blocked = self._watch
         self._open.add(job)
         self._open_bytes += nbytes
-        if self.spec.batching is None:
+        if self._pace.holds(job.arrived, len(self._queue), is_alone=len(self._open) == 1):
+            self._hold = self._hold or self._loop.call_later(MAX_HOLD_SECONDS, self._on_held)
+        elif self.spec.batching is None:
             self.dispatch()
         else:  # so that requests that arrive together leave together
             self.dispatch_soon()
@@ -135,6 +140,9 @@ class ScheduledModel:
             self._successor = None
 
     def dispatch(self) -> None:
+        if self._hold:
+            self._hold.cancel()
+            self._hold = None
         while (self._queue or self._again) and self._dispatch_one():
             pass
         if self._drained:
@@ -193,7 +201,8 @@ class ScheduledModel:
             infer_seconds = max(done.seconds - done.input_seconds - output_seconds, 0.0)
             self.statistics.executed(rows, done.input_seconds, infer_seconds, output_seconds)
         self._queue.on_done(batch)
-        self.dispatch()
+        if not self._hold:
+            self.dispatch()
 
     def on_lane_changed(self) -> None:
         self._any_broken = any(lane.broken for lane in self._lanes)
@@ -273,6 +282,10 @@ class ScheduledModel:
 
     def _wake(self) -> None:
         self._wakeup = None
+        self.dispatch()
+
+    def _on_held(self) -> None:
+        self._pace.on_timeout(time.monotonic())
         self.dispatch()
 
     def _on_timer(self) -> None:

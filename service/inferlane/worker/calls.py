@@ -40,6 +40,7 @@ class Replies:
         return received
 
     def on_arrival(self, callback: Callable[[], None]) -> None:
+        self._inbox.is_needed = True
         self._on_arrival = callback
         if not self._queue.empty():
             callback()

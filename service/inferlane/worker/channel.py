@@ -16,6 +16,8 @@ from inferlane.ipc.messages import Message
 T = TypeVar("T")
 
 _FRESH_SECONDS = 0.001
+_REST_SECONDS = 0.002
+_LONG_SECONDS = 0.005
 _MAX_WAITS_FOR_PUMP = 100
 
 
@@ -69,6 +71,7 @@ class Inbox:
         self._buffer = memoryview(bytearray(framing.READ_SIZE))
         self._reading = threading.Lock()
         self._taken = False  # a thread is reading in `take`, and may be for long
+        self.is_needed = False  # some thread waits for `pump`, which must then never rest
         self._fresh_until = 0.0
         self._closed = False
         # Only epoll can take the socket from a sleeping thread without waking it.
@@ -85,6 +88,8 @@ class Inbox:
             self._epoll.poll()
             with self._reading, contextlib.suppress(BlockingIOError):
                 self._read(socket.MSG_DONTWAIT)
+            if not self.is_needed:  # a lane with short batches reads the next ones itself
+                time.sleep(_REST_SECONDS)
 
     def take(self, queue: SimpleQueue[T]) -> T:
         """Wait for an item of a queue that only `handle` fills and only the caller empties."""
@@ -93,7 +98,9 @@ class Inbox:
         if not queue.empty():
             if time.monotonic() > self._fresh_until:
                 self._catch_up()
-        elif self._reading.acquire(blocking=False):
+        elif not self._take_over():
+            self.is_needed = True
+        else:
             try:
                 self._taken = True
                 self._epoll.modify(self._fd, 0)
@@ -105,6 +112,12 @@ class Inbox:
                 self._epoll.modify(self._fd, select.EPOLLIN)
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return queue.get()
+
+    def _take_over(self) -> bool:
+        if self._reading.acquire(blocking=False):
+            return True
+        # Unless another thread is in `take`, `pump` has the socket, for a moment.
+        return not (self._taken or self.is_needed) and self._reading.acquire(timeout=_LONG_SECONDS)
 
     def _catch_up(self) -> None:
         """Native code that kept the GIL starved `pump`; the next item may be cancelled by now."""
