@@ -1,6 +1,8 @@
 """Reads the body of `infer`: JSON, JSON followed by binary tensors, or one raw tensor."""
 
+import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 from inferlane.api import parameters as request_parameters
@@ -8,13 +10,16 @@ from inferlane.api.inference import Extras, check_counts
 from inferlane.core import elements, strings
 from inferlane.core.datatypes import BF16, BYTES, STORAGE
 from inferlane.core.documents import overflowed, shown
-from inferlane.core.errors import invalid
+from inferlane.core.errors import InferenceError, invalid
 from inferlane.core.request import Request, Tensor, part_of
 from inferlane.core.spec import ModelSpec, Shape, show
 from inferlane.http_api import fields
 
 BINARY_ONLY = ("FP16", BF16)
 _ALL_BINARY = "binary_data_output"
+# Before binary tensors, a client sends the same JSON again and again, but for its id.
+_MAX_REMEMBERED_BYTES = 2048
+_LEADING_ID = re.compile(rb'\{"id":"([\w .:-]*)",')
 
 
 class Wishes(NamedTuple):
@@ -25,31 +30,72 @@ class Wishes(NamedTuple):
     extras: Extras | None
 
 
+class _Layout(NamedTuple):
+    """What a request's JSON says."""
+
+    template: Request
+    sizes: tuple[int, ...]  # of each input's binary data
+    wishes: Wishes
+
+
 def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
     """Raises InferenceError, like `read_raw`."""
-    document = fields.document(body[:json_size])
-    request = Request([], id=fields.optional(document, "id", str, "the request"))
-    inputs = fields.required(document, "inputs", list, "the request")
-    outputs = fields.optional(document, "outputs", list, "the request")
-    parameters = fields.optional(document, "parameters", dict, "the request")
-    check_counts(inputs=inputs, outputs=outputs, parameters=parameters)
-    extras, position = Extras(), json_size
-    for entry in inputs:
-        tensor, size = _input(fields.checked(entry, dict, "each of 'inputs'"), extras, model)
+    layout = request_id = None
+    if json_size < len(body) and json_size <= _MAX_REMEMBERED_BYTES:
+        head = body[:json_size]
+        if found := _LEADING_ID.match(head):
+            request_id, head = found[1].decode(), b"{" + head[found.end() :]
+        layout = _remembered(head, model)
+    if layout is None:
+        layout, request_id = _layout(body[:json_size], model), None
+    like, position, inputs = layout.template, json_size, []
+    for tensor, size in zip(like.inputs, layout.sizes, strict=True):
         if size > len(body) - position:
             raise invalid(
                 f"unexpected size for input '{tensor.name}', expecting {size} bytes for model "
                 f"'{model}', but only {len(body) - position} more follow the JSON"
             )
-        if size:
-            tensor.data = part_of(body, position, position + size)
-            position += size
-        request.inputs.append(tensor)
+        data = part_of(body, position, position := position + size) if size else tensor.data
+        inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, data))
     if position < len(body):
         raise invalid(
             f"unexpected additional input data for model '{model}': no binary_data_size accounts "
             f"for the last {len(body) - position} bytes"
         )
+    request = Request(
+        inputs,
+        like.outputs,
+        request_id or like.id,
+        dict(like.parameters),
+        like.correlation_id,
+        like.flags,
+        like.timeout_us,
+        like.priority,
+    )
+    return request, layout.wishes
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered(head: bytes, model: str) -> _Layout | None:
+    """None leaves a mistake to be named from the JSON as it came."""
+    try:
+        return None if b'"id"' in head else _layout(head, model)
+    except InferenceError:
+        return None
+
+
+def _layout(head: bytes, model: str) -> _Layout:
+    document = fields.document(head)
+    request = Request([], id=fields.optional(document, "id", str, "the request"))
+    inputs = fields.required(document, "inputs", list, "the request")
+    outputs = fields.optional(document, "outputs", list, "the request")
+    parameters = fields.optional(document, "parameters", dict, "the request")
+    check_counts(inputs=inputs, outputs=outputs, parameters=parameters)
+    extras, sizes = Extras(), []
+    for entry in inputs:
+        tensor, size = _input(fields.checked(entry, dict, "each of 'inputs'"), extras, model)
+        request.inputs.append(tensor)
+        sizes.append(size)
     names, binary = [], {}
     for entry in outputs:
         fields.checked(entry, dict, "each of 'outputs'")
@@ -63,7 +109,7 @@ def read(body: bytes, json_size: int, model: str) -> tuple[Request, Wishes]:
         if key != _ALL_BINARY:
             apply_parameter(request, key, value)
     all_binary = fields.optional(parameters, _ALL_BINARY, bool, "the parameters")
-    return request, Wishes(binary, all_binary, extras or None)
+    return _Layout(request, tuple(sizes), Wishes(binary, all_binary, extras or None))
 
 
 def read_raw(body: bytes, spec: ModelSpec) -> tuple[Request, Wishes]:

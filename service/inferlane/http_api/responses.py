@@ -1,5 +1,6 @@
 """Writes the body that answers `infer`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from inferlane.core import elements
 from inferlane.core.errors import invalid
 from inferlane.core.hosting import split_content_types
 from inferlane.core.request import Response, Tensor
-from inferlane.core.spec import ModelSpec
+from inferlane.core.spec import ModelSpec, Shape
 from inferlane.http_api.requests import BINARY_ONLY, Wishes
 from inferlane.http_api.status import JSON, dumps
 
@@ -19,6 +20,14 @@ def encode(
     spec: ModelSpec, request_id: str, response: Response, wishes: Wishes
 ) -> tuple[bytes, Mapping[str, str]]:
     """The body and its headers. Raises InferenceError if JSON cannot carry an output."""
+    tensors = response.outputs
+    if tensors and not response.parameters and not wishes.extras:
+        signature = [(t.name, t.datatype, t.shape, t.nbytes) for t in tensors]
+        if all(wishes.binary.get(entry[0], wishes.all_binary) for entry in signature):
+            head = _binary_head(spec.name, spec.version, *signature)
+            if request_id:
+                head = b'{"id":%b,%b' % (dumps(request_id), head[1:])
+            return _followed(head, [tensor.content() for tensor in tensors])
     document = heading(spec, request_id)
     content_types: Mapping[str, object] = {}
     if response.parameters:
@@ -49,8 +58,20 @@ def encode(
         else:
             entry["data"] = json_elements(tensor)
     head = dumps(document)
-    if not binary:
-        return head, JSON
+    return _followed(head, binary) if binary else (head, JSON)
+
+
+@functools.lru_cache(maxsize=4096)
+def _binary_head(model: str, version: str, *outputs: tuple[str, str, Shape, int]) -> bytes:
+    """It repeats from one response to the next."""
+    entries = [
+        {"name": name, "datatype": kind, "shape": shape, "parameters": {"binary_data_size": size}}
+        for name, kind, shape, size in outputs
+    ]
+    return dumps({"model_name": model, "model_version": version, "outputs": entries})
+
+
+def _followed(head: bytes, binary: list[bytes | memoryview]) -> tuple[bytes, Mapping[str, str]]:
     headers = {"Content-Type": "application/octet-stream", JSON_SIZE_HEADER: str(len(head))}
     return b"".join([head, *binary]), headers
 
