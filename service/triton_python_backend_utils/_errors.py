@@ -26,7 +26,7 @@ class TritonError:
 
     def __init__(self, message: str, code: Code = Code.INTERNAL) -> None:
         self._message = as_text("message", message)
-        if code not in tuple(Code):
+        if code not in range(Code.CANCELLED + 1):
             raise TypeError(f"code must be a constant such as TritonError.INTERNAL, got {code!r}")
         self._code = Code(code)
 

@@ -18,6 +18,7 @@ _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Commands that cannot run as they stand, with the test that comes nearest.
 ELSEWHERE = {
     "pip install ": "tests/packaging/test_install.py",
+    "scripts/bench": "tests/tools/test_benchmark.py",
     "docker ": "tests/operations/test_deploy.py",
     "cd clients/": "tests/clients/test_other_languages.py",
     "scripts/test tests/reliability/test_soak.py": "tests/reliability/test_soak.py",

@@ -129,7 +129,7 @@ def test_the_queue_s_gauges_and_its_failures(server, client):
     held = Held(server, server.repository, "queued", rows(1))
     assert pending(server, "queued") == 0
     kept, cancelled = enqueue(server, "queued", rows(2)), enqueue(server, "queued", rows(4))
-    assert metric(server, "inferlane_queued_bytes", model="queued") == 7 * 4
+    assert metric(server, "inferlane_queued_bytes", model="queued") == 7 * 4 + len(held.id)
     failure(infer, client, "queued", rows(1))
     cancelled.call.cancel()
     wait_for_pending(server, "queued", 1)

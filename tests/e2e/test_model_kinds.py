@@ -178,7 +178,9 @@ def test_a_model_runs_its_own_unit_tests(client):
 def test_a_thread_calls_another_model_and_a_slip_in_it_fails_one_request(client):
     with Stream(client) as stream:
         stream.send("threaded_caller", {"X": floats()})
-        with pytest.raises(InferenceServerException, match="dropped a request"):
+        with pytest.raises(
+            InferenceServerException, match="raised without sending the FINAL flag: TypeError"
+        ):
             stream.receive()
         stream.send("threaded_caller", {"X": floats(3)})
         assert stream.collect() == [{"Y": 3}]

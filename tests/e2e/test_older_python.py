@@ -100,7 +100,7 @@ def test_every_module_of_the_worker_imports(client):
         return set(failures), count
 
     missing, count = evaluate(client, import_all)
-    assert missing <= {"torch", "onnxruntime"}
+    assert missing <= {"torch", "onnxruntime", "fastapi"}  # each comes with its kind of model
     assert count > 40
 
 

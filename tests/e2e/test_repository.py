@@ -240,7 +240,7 @@ def test_an_unforeseen_error_fails_only_its_model(repository, serve):
     faulty = """
 import inferlane.repository.loader as loader
 real = loader.placement_spec
-loader.placement_spec = lambda config, *rest: 1 / 0 if config.name == "bad" else real(config, *rest)
+loader.placement_spec = lambda c, *a, **k: 1 / 0 if c.name == "bad" else real(c, *a, **k)
 from inferlane.cli.main import main
 main()
 """

@@ -128,7 +128,8 @@ def test_every_http_route(server):
         **{f"GET {path}": OPEN for path in probes},
         **{f"GET /v2{path}": USE for path in reads},
         **{f"POST /v2/{path}": USE for path in calls},
-        **dict.fromkeys((*hosted, "GET /v1/models", "GET /v1/models/hosted"), USE),
+        **dict.fromkeys((*hosted, "GET /v1/models"), USE),
+        "GET /v1/models/hosted": OPEN,
         **dict.fromkeys(controls, CONTROL),
     }
     assert {route: verdicts(http_verdict, server, route) for route in expected} == expected

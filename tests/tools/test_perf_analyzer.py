@@ -58,7 +58,9 @@ def analyze(server, model, transport, *flags):
     report = result.stdout.partition("Server:")[2]
     after = counts(client, model)
     reported = int(re.search(r"Successful request count: (\d+)", report)[1])
-    assert reported == after["success"] - before == REQUESTS
+    assert after["success"] - before == REQUESTS
+    # On a stream, it may read the statistics while its last two requests are in flight.
+    assert REQUESTS - (2 if transport == "stream" else 0) <= reported <= REQUESTS
     assert "fail" not in after
     return report
 

@@ -22,6 +22,13 @@ class Code(IntEnum):
     RESOURCE_EXHAUSTED = 10
     DEADLINE_EXCEEDED = 11
 
+    @property
+    def for_models(self) -> "Code":
+        """The nearest that a Triton model knows."""
+        if self in (Code.RESOURCE_EXHAUSTED, Code.DEADLINE_EXCEEDED):
+            return Code.UNAVAILABLE
+        return self if self <= Code.CANCELLED else Code.INVALID_ARG
+
 
 class InferenceError(Exception):
     """A failure that ends one request. Its message goes to the client."""

@@ -54,8 +54,9 @@ def find_layout(folder: Path, config: ModelConfig) -> Layout | None:
     if not file and (layout := _find_script(folder, sources, named)):
         return layout
     file = file or WEIGHTS
-    # Triton's pytorch backend takes a state dict too, with a model.py and declared inputs.
-    may_be_kserve = named == KSERVE or not (named or (config.input and "model.py" in sources))
+    # A config with inputs is Triton's, whose pytorch backend takes a state dict with a model.py.
+    is_tritons = config.input and (not sources or "model.py" in sources)
+    may_be_kserve = named == KSERVE or not (named or is_tritons)
     if may_be_kserve and _is_state_dict(folder / file):
         return Layout(KSERVE, file)
     if named:

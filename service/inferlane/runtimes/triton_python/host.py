@@ -126,7 +126,8 @@ class _Answers:
         outputs, parameters, error, self._ended = self._incoming.take()
         devices = self._services.devices
         place = devices.join_in_place if self._on_device else devices.join_on_host
-        response = InferenceResponse((), TritonError(error.message, error.code) if error else None)
+        failure = TritonError(error.message, error.code.for_models) if error else None
+        response = InferenceResponse((), failure)
         response._tensors = [Tensor._wrap(name, place([array])) for name, array in outputs]
         response._parameters = parameters
         return response
