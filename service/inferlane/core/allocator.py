@@ -2,11 +2,20 @@
 
 import ctypes
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LIBC = ctypes.CDLL(None)
 
 
-def keep_large_blocks() -> None:
+def keep_large_blocks(*, for_all_threads: bool = False) -> None:
     """Reuse freed tensors' pages. By default each one is unmapped and faulted in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc took before 2.35
+        mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        if for_all_threads:  # the other threads' heaps hold 64 MiB, and are unmapped once empty
+            mallopt(_M_ARENA_MAX, 1)
+
+
+def give_back_free_blocks() -> None:
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+from inferlane.core.allocator import give_back_free_blocks
 from inferlane.core.errors import Code, InferenceError, LoadError, describe
 from inferlane.ipc.messages import Answer, Done
 from inferlane.runtimes.base import Instance, Merging, Runtime, RuntimeFactory, Task
@@ -62,6 +63,7 @@ class Lane:
             self._has_sequences = "sequence_batching" in config
             self._runtime.initialize(config)
             self._initialized = True
+            give_back_free_blocks()  # loading often holds the weights twice
             return self._runtime.probe is not None
 
         self._queue_step(question_id, step)

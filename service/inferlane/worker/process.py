@@ -22,7 +22,7 @@ def prepare(launch: Launch) -> None:
     _leave_stopping_to_front_end()
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL)
-    keep_large_blocks()
+    keep_large_blocks(for_all_threads=launch.shared)
     sys.argv = [""]  # as on Triton; models hand it to unittest and argparse
     if not launch.has_terminal and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _pass_breakpoint
