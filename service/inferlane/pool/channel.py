@@ -41,7 +41,7 @@ class Channel:
             return
         if not self._pending:
             if Channel._caused is None:
-                self._loop.call_soon(self._flush)
+                self._loop.call_soon(self.flush)
             else:
                 Channel._caused.append(self)
         self._pending.append(message)
@@ -89,12 +89,12 @@ class Channel:
         finally:
             Channel._caused = outer
             for channel in caused:
-                channel._flush()
+                channel.flush()
         return True
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         messages, self._pending = self._pending, []
-        if self.closed:
+        if self.closed or not messages:
             return
         frame = framing.encode(messages)
         if self._unsent:

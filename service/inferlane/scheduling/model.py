@@ -100,6 +100,8 @@ class ScheduledModel:
             self._hold = self._hold or self._loop.call_later(MAX_HOLD_SECONDS, self._on_held)
         elif self.spec.batching is None:
             self.dispatch()
+            if job.channel and len(self._open) == 1:  # the worker idles, and can begin meanwhile
+                job.channel.flush()
         else:  # so that requests that arrive together leave together
             self.dispatch_soon()
         return job
