@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 
 from inferlane.core import strings
 from inferlane.core.arrays import Array
@@ -16,6 +16,8 @@ from inferlane.ipc.messages import WINDOW_BYTES, Reply, Reschedule, Submit, wind
 from inferlane.runtimes.base import NamedArrays
 from inferlane.worker.connection import Connection
 from inferlane.worker.services import LaneServices
+
+_GIVE_WAY_SECONDS = 5e-5
 
 
 @dataclass(slots=True)
@@ -49,6 +51,7 @@ class RequestTask:
         "_lock",
         "_on_cancel",
         "_output_seconds",
+        "_sent",
         "_unacknowledged",
         "began",
         "call_ids",
@@ -71,7 +74,7 @@ class RequestTask:
         self._cancelled = False
         self._on_cancel: Callable[[], object] | None = None
         self._lock = threading.Lock()
-        self._unacknowledged = 0
+        self._unacknowledged = self._sent = 0
         self._credits: SimpleQueue[int] = SimpleQueue()
         self.receive(submit)
 
@@ -163,6 +166,10 @@ class RequestTask:
                 self._unacknowledged += window_cost(tensors)
             reply = Reply(self.header.call_id, tensors, parameters, wire_error(error), final, times)
             (connection.outbox.send if flush else connection.outbox.post)(reply)
+            self._sent += 1
+        if self._sent == 2 and not final:
+            # A model that sends without a pause keeps the core that its first response needs.
+            sleep(_GIVE_WAY_SECONDS)
 
     def abandon(self, error: InferenceError) -> None:
         outbox = self._context.connection.outbox
