@@ -35,7 +35,7 @@ class Workload(NamedTuple):
             request.raw_input_contents.append(
                 len(self.x.item()).to_bytes(4, "little") + self.x.item()
             )
-        elif server == "MLServer":  # it answers raw contents too, but more slowly
+        elif server == "MLServer":  # typed contents are its usual form
             tensor.contents.fp32_contents.extend(self.x.ravel())
         else:
             request.raw_input_contents.append(self.x.tobytes())

@@ -52,6 +52,9 @@ class SimulatedWorker:
         self._say = handle
         return self
 
+    def flush(self):
+        """What is sent arrives when the test says so."""
+
     def send(self, message):
         match message:
             case _ if self.closed:
