@@ -5,7 +5,7 @@ from html import escape
 
 from benchmarks.measure import Ratio
 
-_WIDTH, _LEFT, _TOP, _ROW = 680, 170, 36, 24
+_WIDTH, _LEFT, _TOP, _ROW = 720, 210, 36, 24
 
 
 def draw(ratios: Mapping[str, Ratio], peer: str) -> str:

@@ -28,14 +28,10 @@ def rate(model: Model, batch: int, seconds: float) -> float:
     return count / elapsed
 
 
-def network(size: tuple[int, int], row: NDArray[Any]) -> Model:
-    @functools.cache
-    def forward() -> Any:
-        names: dict[str, Any] = {}
-        exec(models.NETWORK, names)
-        return names["network"](*size)
-
-    return lambda batch: forward()(row.repeat(batch, axis=0))
+def network(size: tuple[int, int], rows: NDArray[Any]) -> NDArray[Any]:
+    names: dict[str, Any] = {}
+    exec(models.NETWORK, names)
+    return names["network"](*size)(rows)
 
 
 def sentiment() -> Model:

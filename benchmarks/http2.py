@@ -62,6 +62,9 @@ class Connection:
             _frame(_WINDOW, 0, 0, _WIDE.to_bytes(4)),
         ]
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def close(self) -> None:
         self._socket.close()
 
@@ -78,7 +81,7 @@ class Connection:
 
     def exchange(self) -> Iterator[tuple[int, bytes | None]]:
         """Write, read once, and yield each stream's messages and then None at its end."""
-        self._flush()
+        self.flush()
         size = self._socket.recv_into(self._scratch)
         if not size:
             raise ConnectionError("the server closed the connection")
@@ -136,7 +139,7 @@ class Connection:
         elif kind == _GOAWAY:
             raise ConnectionError(f"the server went away: {payload[8:]!r}")
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         for stream, call in list(self._sending.items()):
             while call.unsent:
                 data, last = call.unsent[0]

@@ -1,8 +1,11 @@
 """Runs a workload on several servers in turn, so that a ratio holds on a noisy machine."""
 
+import dataclasses
+import functools
 import statistics
+import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,14 +13,18 @@ from benchmarks import load
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
 
+T = TypeVar("T")
+
 
 class Sample(NamedTuple):
     rate: float
     p50: float
     p99: float
     first: float
-    front_cpu: float  # seconds for each request, like the next
+    front_cpu: float  # seconds for each request, like the next two
     cpu: float
+    client_cpu: float
+    requests: int
 
 
 class Ratio(NamedTuple):
@@ -33,28 +40,54 @@ class Schedule(NamedTuple):
     rounds: int
     seconds: float
 
+    def take_turns(self, runs: Sequence[Callable[[], T]]) -> list[list[T]]:
+        """Each run's results, one for each round."""
+        results: list[list[T]] = [[] for _ in runs]
+        for number in range(self.rounds):
+            for run, found in in_turn(list(zip(runs, results, strict=True)), number):
+                found.append(run())
+        return results
+
     def compare(self, entrants: Sequence[tuple[Server, Workload]]) -> list[list[Sample]]:
-        """Each entrant's samples, one for each round."""
-        runs = [sampler(*entrant, self.seconds) for entrant in entrants]
-        rounds = [[run() for run in runs] for _ in range(self.rounds)]
-        return [list(samples) for samples in zip(*rounds, strict=True)]
+        return self.take_turns([sampler(*entrant, self.seconds) for entrant in entrants])
+
+
+def in_turn(entrants: Sequence[T], round_number: int) -> Sequence[T]:
+    """Every other round is reversed, so that the machine's drift favours nobody."""
+    return entrants[::-1] if round_number % 2 else entrants
 
 
 def sampler(server: Server, workload: Workload, seconds: float) -> Callable[[], Sample]:
-    traffic = workload.traffic(server.name)
+    """Warms the server up, and returns what measures it once."""
     port = server.http if workload.run is load.http else server.grpc
-    workload.run(port, traffic, seconds / 4)
+    # Answers are decoded after the clock stops. Otherwise a server whose answers vary in their
+    # bytes would share its cores with a busier client.
+    checks: list[Callable[[], None]] = []
 
-    def sample() -> Sample:
-        before = server.cpu_seconds()
+    def later(verify: Callable[[bytes, int], None], answer: bytes, index: int) -> None:
+        checks.append(functools.partial(verify, answer, index))
+
+    traffic = [
+        dataclasses.replace(each, verify=functools.partial(later, each.verify))
+        for each in workload.traffic(server.name)
+    ]
+
+    def sample(seconds: float) -> Sample:
+        before, client = server.cpu_seconds(), time.thread_time()
         timings = workload.run(port, traffic, seconds)
+        client = time.thread_time() - client
+        used = np.array([*np.subtract(server.cpu_seconds(), before), client])
+        while checks:
+            checks.pop()()
         count = len(timings.latencies)
-        front, total = (np.subtract(server.cpu_seconds(), before) / count).tolist()
         p50, p99 = np.percentile(timings.latencies, [50, 99]).tolist()
         first = statistics.median(timings.firsts or timings.latencies)
-        return Sample(count / timings.seconds, p50, p99, first, front, total)
+        return Sample(count / timings.seconds, p50, p99, first, *(used / count).tolist(), count)
 
-    return sample
+    # Twice, since a first call that imports or compiles can take the whole of a turn.
+    for _ in range(2):
+        sample(seconds / 4)
+    return functools.partial(sample, seconds)
 
 
 def middle(samples: Sequence[Sample]) -> Sample:
@@ -66,5 +99,10 @@ def ratio(over: Sequence[float], under: Sequence[float]) -> Ratio:
     return Ratio(statistics.median(ratios), min(ratios), max(ratios))
 
 
-def column(samples: Sequence[Sample], name: str) -> list[float]:
+def ratio_of(name: str, over: Sequence[Any], under: Sequence[Any]) -> Ratio:
+    """Of one field of two entrants' samples."""
+    return ratio(column(over, name), column(under, name))
+
+
+def column(samples: Sequence[NamedTuple], name: str) -> list[float]:
     return [getattr(sample, name) for sample in samples]

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,16 +13,19 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 
 OURS, TRITON, EMPTY = "inferlane", "Triton", "empty grpc.aio"
-_PEERS = Path(__file__).parent / "peers"
+INFINITY, LLAMA_CPP = "infinity", "llama.cpp"
+PEERS = Path(__file__).parent / "peers"
 _PATIENCE = 600
 _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+T = TypeVar("T")
 
 
 class Server(NamedTuple):
@@ -30,21 +34,40 @@ class Server(NamedTuple):
     grpc: int
     http: int
     startup_seconds: float
+    log: Path
 
     def cpu_seconds(self) -> tuple[float, float]:
         """Of its first process, and of them all."""
-        times = [sum(process.cpu_times()[:2]) for process in self._processes()]
-        return times[0], sum(times)
+        times = self._of_each(psutil.Process.cpu_times)
+        return sum(times[0][:2]), sum(sum(each[:4]) for each in times)  # with ended children
 
     def pss(self) -> int:
-        return sum(process.memory_full_info().pss for process in self._processes())
+        return sum(self._of_each(lambda process: process.memory_full_info().pss))
 
-    def get(self, path: str) -> bytes:
-        with _LOCAL.open(f"http://127.0.0.1:{self.http}{path}", timeout=10) as response:
+    def reset_peak_rss(self) -> None:
+        self._of_each(lambda process: Path(f"/proc/{process.pid}/clear_refs").write_text("5"))
+
+    def peak_rss(self) -> int:
+        """The sum of its processes' peaks, which the kernel keeps, so nothing has to sample."""
+        status = "".join(self._of_each(lambda each: Path(f"/proc/{each.pid}/status").read_text()))
+        return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
+
+    def get(self, path: str, body: bytes | None = None) -> bytes:
+        """With a body it is a POST."""
+        with _LOCAL.open(f"http://127.0.0.1:{self.http}{path}", body, timeout=10) as response:
             return response.read()
 
-    def _processes(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+    def _of_each(self, read: Callable[[psutil.Process], T]) -> list[T]:
+        """A child may end meanwhile, as an idle fork server or an evicted model's worker does."""
+        main, *children = self.processes()
+        values = [read(main)]
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                values.append(read(child))
+        return values
 
 
 def installed() -> list[str]:
@@ -57,14 +80,28 @@ def installed() -> list[str]:
     return [name for name, present in found.items() if present]
 
 
+def serving(
+    name: str, repository: Path, *flags: str, source: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """Only inferlane and Triton serve the repository. The others have the model `add`.
+
+    `source` is a folder with a copy of the package `inferlane`, to run in its place.
+    """
+    prefix = []
+    if source:
+        path = os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))
+        prefix = ["env", f"PYTHONPATH={path}"]
+    return running(name, lambda *where: [*prefix, *_command(name, repository, *where), *flags])
+
+
 @contextlib.contextmanager
-def serving(name: str, repository: Path) -> Iterator[Server]:
-    """Only inferlane and Triton serve the repository. The others have the model `add`."""
+def running(name: str, command_for: Callable[[list[int], Path], list[str]]) -> Iterator[Server]:
+    """`command_for` takes the ports for gRPC, HTTP and metrics, and a scratch folder."""
     with contextlib.ExitStack() as stack:
         ports = _free_ports()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((scratch / "log").open("w+"))
-        command, start = _command(name, repository, ports, scratch), time.monotonic()
+        command, start = command_for(ports, scratch), time.monotonic()
         process = psutil.Popen(
             command,
             stdout=log,
@@ -73,38 +110,44 @@ def serving(name: str, repository: Path) -> Iterator[Server]:
             start_new_session=True,
         )
         stack.callback(_stop, process)
-        server = Server(name, process, ports[0], ports[1], 0.0)
+        server = Server(name, process, ports[0], ports[1], 0.0, scratch / "log")
         while not _is_ready(server):
             if process.poll() is not None or time.monotonic() > start + _PATIENCE:
-                sys.exit(f"{(scratch / 'log').read_text()[-3000:]}\n{name} did not become ready")
+                sys.exit(f"{server.log.read_text()[-3000:]}\n{name} did not become ready")
             time.sleep(0.02)
         yield server._replace(startup_seconds=time.monotonic() - start)
 
 
+def v2_command(name: str, ports: list[int]) -> list[str]:
+    """Starts inferlane or Triton, once it is told what to serve."""
+    command = [sys.executable, "-m", "inferlane", "serve"] if name == OURS else ["tritonserver"]
+    for kind, port in zip(("grpc", "http", "metrics"), ports, strict=True):
+        command += [f"--{kind}-port={port}", f"--{kind}-address=127.0.0.1"]
+    return command
+
+
 def _command(name: str, repository: Path, ports: list[int], scratch: Path) -> list[str]:
     if name in (OURS, TRITON):
-        command = [sys.executable, "-m", "inferlane", "serve"] if name == OURS else ["tritonserver"]
-        for kind, port in zip(("grpc", "http", "metrics"), ports, strict=True):
-            command += [f"--{kind}-port={port}", f"--{kind}-address=127.0.0.1"]
-        return [*command, f"--model-repository={repository}"]
+        return [*v2_command(name, ports), f"--model-repository={repository}"]
     if name != "MLServer":
         file = {EMPTY: "empty", "LitServe": "for_litserve", "KServe": "for_kserve"}[name]
-        return [sys.executable, str(_PEERS / f"{file}.py"), *map(str, ports[:2])]
+        return [sys.executable, str(PEERS / f"{file}.py"), *map(str, ports[:2])]
     settings = dict(zip(("grpc_port", "http_port", "metrics_port"), ports, strict=True))
     fastest = {"debug": False, "parallel_workers": 0, "metrics_endpoint": None}
     (scratch / "settings.json").write_text(json.dumps({"host": "127.0.0.1", **settings, **fastest}))
     model = {"name": "add", "implementation": "for_mlserver.Add"}
     (scratch / "model-settings.json").write_text(json.dumps(model))
-    shutil.copy(_PEERS / "for_mlserver.py", scratch)
+    shutil.copy(PEERS / "for_mlserver.py", scratch)
     return ["mlserver", "start", str(scratch)]
 
 
 def _is_ready(server: Server) -> bool:
-    paths = {OURS: "/v2/health/ready", TRITON: "/v2/health/ready", "LitServe": "/health"}
+    http_only = dict.fromkeys(("LitServe", INFINITY, LLAMA_CPP), "/health")
+    paths = {OURS: "/v2/health/ready", TRITON: "/v2/health/ready", **http_only}
     try:
         if server.name != EMPTY:
             server.get(paths.get(server.name, "/v2/models/add/ready"))
-        if server.name != "LitServe":
+        if server.name not in http_only:
             socket.create_connection(("127.0.0.1", server.grpc), 1).close()
     except OSError:
         return False
@@ -112,7 +155,6 @@ def _is_ready(server: Server) -> bool:
 
 
 def _stop(process: psutil.Popen) -> None:
-
     with contextlib.suppress(psutil.Error):
         process.terminate()
         process.wait(15)

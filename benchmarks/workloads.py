@@ -1,7 +1,13 @@
-"""What is sent, and what must come back."""
+"""What is sent, and what must come back.
 
+A workload's requests differ in their ids and values, so that no server gains by remembering one.
+They share their names and shapes, as most clients' requests do, and inferlane does cache those.
+A request with a parameter of its own misses that cache.
+"""
+
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,34 +17,40 @@ from benchmarks import direct, load, models
 from benchmarks.load import Timings, Traffic
 from inferlane_protocol import inference_pb2 as pb
 
-SMALL, IMAGE = 16, 3 * 224 * 224
+SMALL, LARGE = 16, 150_000  # floats
+
+_MAX_REQUESTS = 2048  # twice what inferlane's cache of request layouts holds
+_MAX_FLOATS = 8 * LARGE  # in all of a workload's requests
 
 
 class Workload(NamedTuple):
     model: str
-    x: NDArray[Any]
-    direct: direct.Model
+    inputs: NDArray[Any]  # one for each request
+    answers: Callable[[], NDArray[Any]]  # likewise
     in_flight: int
-    run: Callable[[int, Traffic, float], Timings] = load.unary
+    run: Callable[[int, Sequence[Traffic], float], Timings] = load.unary
     responses: int = 1
     names: tuple[str, str] = ("X", "Y")
+    has_own_parameter: bool = False
 
-    def traffic(self, server: str) -> Traffic:
-        y = self.direct(1)
-        if self.run is load.http:
-            return self._http_traffic(y, plain=server == "LitServe")
-        request = pb.ModelInferRequest(model_name=self.model)
-        is_text = self.x.dtype == object
+    def traffic(self, server: str) -> list[Traffic]:
+        make = self._http_traffic if self.run is load.http else self._grpc_traffic
+        pairs = enumerate(zip(self.inputs, self.answers(), strict=True))
+        return [make(server, str(number), x, y) for number, (x, y) in pairs]
+
+    def _grpc_traffic(self, server: str, id: str, x: NDArray[Any], y: NDArray[Any]) -> Traffic:
+        request = pb.ModelInferRequest(model_name=self.model, id=id)
+        if self.has_own_parameter:
+            request.parameters["caller"].string_param = id
+        is_text = x.dtype == object
         datatype = "BYTES" if is_text else "FP32"
-        tensor = request.inputs.add(name=self.names[0], datatype=datatype, shape=self.x.shape)
+        tensor = request.inputs.add(name=self.names[0], datatype=datatype, shape=x.shape)
         if is_text:
-            request.raw_input_contents.append(
-                len(self.x.item()).to_bytes(4, "little") + self.x.item()
-            )
+            request.raw_input_contents.append(len(x.item()).to_bytes(4, "little") + x.item())
         elif server == "MLServer":  # typed contents are its usual form
-            tensor.contents.fp32_contents.extend(self.x.ravel())
+            tensor.contents.fp32_contents.extend(x.ravel())
         else:
-            request.raw_input_contents.append(self.x.tobytes())
+            request.raw_input_contents.append(x.tobytes())
 
         def verify(data: bytes, index: int) -> None:
             if self.run is load.stream:
@@ -56,10 +68,10 @@ class Workload(NamedTuple):
 
         return Traffic(request.SerializeToString(), verify, self.in_flight, self.responses)
 
-    def _http_traffic(self, y: NDArray[Any], *, plain: bool) -> Traffic:
-        values = self.x.tolist()
-        tensor = {"name": "X", "datatype": "FP32", "shape": self.x.shape, "data": values}
-        body = json.dumps({"X": values} if plain else {"inputs": [tensor]})
+    def _http_traffic(self, server: str, id: str, x: NDArray[Any], y: NDArray[Any]) -> Traffic:
+        values, plain = x.tolist(), server == "LitServe"
+        tensor = {"name": "X", "datatype": "FP32", "shape": x.shape, "data": values}
+        body = json.dumps({"X": values} if plain else {"id": id, "inputs": [tensor]})
         path = "/predict" if plain else f"/v2/models/{self.model}/infer"
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 
@@ -72,49 +84,50 @@ class Workload(NamedTuple):
 
 
 def adding(model: str, size: int, times: int, in_flight: int, **options: Any) -> Workload:
-    x = np.arange(size, dtype=np.float32) % 1000
-
-    def add(batch: int) -> NDArray[Any]:
-        y = x
-        for _ in range(times):
-            y = y + 1
-        return y
-
-    return Workload(model, x, add, in_flight, **options)
+    x = _floats(min(max(_MAX_FLOATS // size, 2), _MAX_REQUESTS), size)
+    return Workload(model, x, lambda: x + times, in_flight, **options)
 
 
-def streaming(in_flight: int) -> Workload:
-    x = np.ones(SMALL, np.float32)
-
-    def tokens(batch: int) -> NDArray[Any]:
-        return np.stack([x[:1] + index for index in range(models.TOKENS)])
-
-    return Workload("tokens", x, tokens, in_flight, load.stream, models.TOKENS)
+def streaming(responses: int, in_flight: int) -> Workload:
+    x = _floats(_MAX_REQUESTS // responses, SMALL)
+    y = x[:, :1] + np.arange(responses)
+    return Workload(f"stream_{responses}", x, lambda: y, in_flight, load.stream, responses)
 
 
 def network(model: str, size: tuple[int, int]) -> Workload:
-    row = (np.arange(256, dtype=np.float32) % 3 - 1).reshape(1, -1)
-    return Workload(model, row, direct.network(size, row), 32)
+    rows = np.random.default_rng(0).integers(-1, 2, (_MAX_REQUESTS, 256)).astype(np.float32)
+    answers = functools.cache(lambda: direct.network(size, rows))
+    return Workload(model, rows[:, np.newaxis], answers, 32)
 
 
-def text(model: str, data: bytes, reference: direct.Model, names: tuple[str, str]) -> Workload:
-    return Workload(model, np.array([[data]], object), reference, 32, names=names)
+def repeating(model: str, data: bytes, reference: direct.Model, names: tuple[str, str]) -> Workload:
+    """The one workload whose requests are all alike, since each right answer is dear."""
+    return Workload(model, np.array([[[data]]], object), lambda: reference(1), 32, names=names)
+
+
+def _floats(count: int, size: int) -> NDArray[Any]:
+    """Not whole numbers, which are much quicker to read and write as JSON."""
+    return np.random.default_rng(0).random((count, size), np.float32)
 
 
 def _require_close(got: Any, expected: NDArray[Any]) -> None:
-    np.testing.assert_allclose(np.asarray(got).ravel(), expected.ravel(), rtol=1e-6, atol=1e-3)
+    got, expected = np.ravel(got), np.ravel(expected)
+    if got.shape != expected.shape or not (abs(got - expected) <= 1e-3).all():
+        raise AssertionError(f"Not equal: expected {expected}, got {got}")
 
 
+MERGED = "looped MLP, merged by inferlane"
 WORKLOADS = {
-    "small, 1 in flight": adding("add", SMALL, 1, 1),
-    "small, 32 in flight": adding("add", SMALL, 1, 32),
-    "small, on a stream": adding("add", SMALL, 1, 32, run=load.stream),
-    "small, HTTP": adding("add", SMALL, 1, 32, run=load.http),
-    "batched network": network("batched", models.BATCHED),
-    "600 kB": adding("add", IMAGE, 1, 4),
-    "small, 3 steps": adding("chain", SMALL, 3, 32),
-    "600 kB, 3 steps": adding("chain", IMAGE, 3, 4),
-    "4 BLS calls": adding("caller", SMALL, models.CALLS, 8),
-    "256 tokens": streaming(4),
-    "looped network, merged": network("looped", models.LOOPED),
+    "x + 1, 1 in flight": adding("add", SMALL, 1, 1),
+    "x + 1, 32 in flight": adding("add", SMALL, 1, 32),
+    "x + 1, unique parameter": adding("add", SMALL, 1, 32, has_own_parameter=True),
+    "x + 1, on a stream": adding("add", SMALL, 1, 32, run=load.stream),
+    "x + 1, JSON over HTTP": adding("add", SMALL, 1, 32, run=load.http),
+    "x + 1, 600 kB": adding("add", LARGE, 1, 4),
+    "3 steps of x + 1": adding("chain", SMALL, 3, 32),
+    "3 steps of x + 1, 600 kB": adding("chain", LARGE, 3, 4),
+    "4 BLS calls of x + 1": adding("caller", SMALL, models.CALLS, 8),
+    "256 one-float responses": streaming(models.LONG_STREAM, 4),
+    "batched MLP": network("batched", models.BATCHED),
+    MERGED: network("looped", models.LOOPED),
 }

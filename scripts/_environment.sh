@@ -50,7 +50,10 @@ install_once() {
   if [[ -x $venv/bin/python ]] && is_current "$venv/.$kind-installed" "${inputs[@]}"; then return; fi
   echo "Installing the $kind packages into $venv" >&2
   create_venv "$venv"
-  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}" --editable "$root"
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}" \
+    --editable "$root"
+  # pip would compile on one core. Some packages hold files for other Pythons, which do not compile.
+  (cd "$venv" && bin/python -m compileall -qq -j 0 -x /tests/ lib) || true
   fingerprint "$root/pyproject.toml" >"$venv/.runtime-installed"
   fingerprint "${inputs[@]}" >"$venv/.$kind-installed"
 }

@@ -1,13 +1,27 @@
 import contextlib
+import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+from scripts.proving.parts import may_have_gpu_tests
 from tests.support.models import Repository
 from tests.support.server import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+# By default numpy's BLAS threads spin for a tenth of a second in each process that imports it.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for file in {item.path for item in items if item.get_closest_marker("gpu")}:
+        if not may_have_gpu_tests(file):
+            raise pytest.UsageError(f"scripts/prove-gpu would miss the GPU tests in {file}")
 
 
 @pytest.fixture

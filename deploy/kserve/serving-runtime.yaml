@@ -20,6 +20,11 @@ spec:
         - --drain-delay-secs=5
         - --exit-timeout-secs=20
         - --log-format=json
+      readinessProbe: # KServe's own only connects, and the ports open before the models load
+        httpGet: {path: /v2/health/ready, port: 8080}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: 2
       resources:
         requests: {cpu: "1", memory: 2Gi}
         limits: {memory: 2Gi}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,6 +21,7 @@ from soaking.server import HOST, MIB
 ANSWERED, TOLD, KILLED = "answered", "failed as told", "failed with a worker"
 REFUSED = "refused after a kill"  # and so not in the statistics
 GIVING_UP = CANCELLED, LATE, CUT = "cancelled", "past its deadline", "cut off"
+LOST = "lost with a front end"
 
 Array = NDArray[np.int32]
 
@@ -33,6 +35,8 @@ class Ask:
     x: Array
     expected: list[Array]
     parameters: dict[str, Any]
+    # An evicted model forgets why its sequences ended, so its refusal cannot name the kill.
+    follows_a_kill: Callable[[], bool] = lambda: False
     received: int = 0
     endings: list[str] = field(default_factory=list)
 
@@ -48,7 +52,7 @@ class Ask:
             ending = ANSWERED if is_whole else "a missing answer"
         elif "failed as told" in error and "fail" in self.parameters:
             ending = TOLD
-        elif "START flag" in error and "instance died" in error:
+        elif "START flag" in error and ("instance died" in error or self.follows_a_kill()):
             ending = REFUSED
         elif "killed by SIGKILL" in error or "instance died" in error:
             ending = KILLED
@@ -73,21 +77,28 @@ class Ask:
 class Client:
     """Each method is one way to send requests. `deadline` is in seconds."""
 
-    def __init__(self, grpc_port: int, http_port: int) -> None:
+    def __init__(self, grpc_port: int, http_port: int, channels: int = 1) -> None:
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        self.channel = grpc.aio.insecure_channel(f"{HOST}:{grpc_port}", options)
-        self.stub = GRPCInferenceServiceStub(self.channel)
+        # Each has a connection of its own, and soon another if its front end is killed.
+        options += [
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+        ]
+        target = f"{HOST}:{grpc_port}"
+        self.channels = [grpc.aio.insecure_channel(target, options) for _ in range(channels)]
+        self.stubs = itertools.cycle(map(GRPCInferenceServiceStub, self.channels))
         self.http = aiohttp.ClientSession(f"http://{HOST}:{http_port}", read_bufsize=16 * MIB)
 
     async def aclose(self) -> None:
-        await self.channel.close()
+        for channel in self.channels:
+            await channel.close()
         await self.http.close()
 
     async def unary(self, asks: list[Ask], deadline: float | None) -> None:
         try:
-            asks[0].read(await self.stub.ModelInfer(asks[0].message(), timeout=deadline))
+            asks[0].read(await next(self.stubs).ModelInfer(asks[0].message(), timeout=deadline))
         except grpc.aio.AioRpcError as error:
-            if not re.search("as told|SIGKILL|instance died", error.details() or ""):
+            if not re.search("as told|SIGKILL|instance died|START flag", error.details() or ""):
                 raise
             asks[0].end(error.details() or "")
         else:
@@ -95,7 +106,9 @@ class Client:
 
     async def stream(self, asks: list[Ask], deadline: float | None) -> None:
         by_id = {ask.id: ask for ask in asks}
-        call = self.stub.ModelStreamInfer(iter([ask.message() for ask in asks]), timeout=deadline)
+        call = next(self.stubs).ModelStreamInfer(
+            iter([ask.message() for ask in asks]), timeout=deadline
+        )
         try:
             async for message in call:
                 response = message.infer_response

@@ -5,7 +5,7 @@ from pathlib import Path
 RESPONSES = 3  # of a decoupled model
 
 CODE = """
-import json, time
+import json, os, signal, time
 import triton_python_backend_utils as pb_utils
 
 def reply(y, *names):
@@ -20,6 +20,8 @@ class TritonPythonModel:
         parameters = json.loads(request.parameters())
         x = pb_utils.get_input_tensor_by_name(request, "X").as_numpy()
         time.sleep(parameters.get("nap", 0))
+        if parameters.get("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
 """
 ADD = """
         if parameters.get("fail"):
@@ -80,10 +82,14 @@ ADDS = {
 }
 # The others live throughout, so that a leak in a worker shows too.
 VICTIMS = ("plain", "step", "source", "summer", "batched", "caller")
+# On demand, these are called now and then, and there is room for only a few of them.
+TENANTS = tuple(f"tenant_{number}" for number in range(12))
+MAX_LOADED = len(MODELS) + 2
 
 
-def write_repository(root: Path) -> None:
-    for name, (code, config) in MODELS.items():
+def write_repository(root: Path, *, on_demand: bool) -> None:
+    tenants = dict.fromkeys(TENANTS if on_demand else (), (ADD, ""))
+    for name, (code, config) in (MODELS | tenants).items():
         (root / name / "1").mkdir(parents=True)
         (root / name / "1" / "model.py").write_text(CODE + code)
         (root / name / "config.pbtxt").write_text(TENSORS + config)

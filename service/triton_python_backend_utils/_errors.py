@@ -1,6 +1,6 @@
 """The two ways in which a model meets an error."""
 
-from inferlane.core.errors import Code
+from inferlane.core.errors import Code, printable
 
 
 class TritonModelException(Exception):
@@ -41,9 +41,11 @@ class TritonError:
 
 
 def as_text(argument: str, value: object) -> str:
-    """An exact `str`, as messages need. Triton's bindings take bytes for a string too."""
+    """Text that can be sent. Triton's bindings take bytes for a string too."""
+    if type(value) is str and value.isascii():
+        return value
     if isinstance(value, str):
-        return str.__str__(value)
+        return printable(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     raise TypeError(f"{argument} must be a str, got {type(value).__name__}")

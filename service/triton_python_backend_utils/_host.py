@@ -3,24 +3,21 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from inferlane.core.arrays import DeviceArray
 from inferlane.core.errors import InferenceError
 from inferlane.core.model_metrics import FamilyHandle, Kind
 from triton_python_backend_utils._errors import TritonModelException
 
-if TYPE_CHECKING:
-    from triton_python_backend_utils._request import InferenceRequest
-    from triton_python_backend_utils._response import InferenceResponse
+# Requests and responses call the host, so this module cannot import their classes.
+_Response = TypeVar("_Response", covariant=True)
 
 
-class Answers(Protocol):
-    """The responses to a call that a model made."""
+class BlsCall(Protocol[_Response]):
+    """A call that a model made to another. `next` gives its responses."""
 
-    def __iter__(self) -> "Iterator[InferenceResponse]": ...
-
-    def __next__(self) -> "InferenceResponse": ...
+    def __next__(self) -> _Response: ...
 
     async def arrival(self) -> None:
         """Wait until `next` would not block."""
@@ -28,24 +25,13 @@ class Answers(Protocol):
     def cancel(self) -> None: ...
 
 
-class Sender(Protocol):
-    """`InferenceResponseSender`, with what only this package calls."""
-
-    def send(self, response: "InferenceResponse | None" = None, flags: int = 0) -> None: ...
-
-    def is_cancelled(self) -> bool: ...
-
-    def _ask_again(self, again: bool) -> bool:
-        """Whether the model may reschedule its requests."""
-
-
 class Host(Protocol):
-    @property
-    def model_dir(self) -> str: ...
+    model_dir: str
 
     def log(self, level: int, message: str) -> None: ...
 
-    def call(self, request: "InferenceRequest", streaming: bool) -> Answers: ...
+    def call(self, request: Any, streaming: bool, blocks: bool = False) -> BlsCall[Any]:
+        """Send an `InferenceRequest`. If it `blocks`, this may itself wait for the response."""
 
     def is_model_ready(self, name: str, version: str) -> bool: ...
 
@@ -58,8 +44,8 @@ class Host(Protocol):
     def import_device_tensor(self, source: Any) -> DeviceArray:
         """Take a CUDA tensor, as an object with `__dlpack__` or an already adopted capsule."""
 
-    def export_device_tensor(self, array: DeviceArray, stream: int | None) -> Any:
-        """A capsule that is safe to use on the stream; None is the thread's current one."""
+    def export_device_tensor(self, array: DeviceArray, /) -> Any:
+        """A capsule that is safe to use on any stream."""
 
 
 # Set on the threads that the server starts for a model.

@@ -24,7 +24,7 @@ _declaring = threading.Lock()
 
 
 def _double(value: float) -> float:
-    """A total that met a numpy float32 would become one, and stop counting at 2**24."""
+    """Adding a numpy float32 would make the total a float32, which stops counting at 2**24."""
     if not hasattr(value, "__float__"):
         raise TypeError(f"a metric takes numbers, got {type(value).__name__}")
     return float(value)

@@ -2,9 +2,9 @@
 
 import json
 
-from inferlane.core.errors import printable
 from inferlane.core.request import Parameter
-from triton_python_backend_utils._errors import TritonModelException, as_text
+from inferlane.core.values import sendable_parameters
+from triton_python_backend_utils._errors import TritonModelException
 
 
 def checked(parameters: object) -> dict[str, Parameter]:
@@ -18,27 +18,10 @@ def checked(parameters: object) -> dict[str, Parameter]:
             raise TritonModelException(f"parameters is not valid JSON: {error}") from None
     if not isinstance(parameters, dict):
         raise TritonModelException(f"parameters must be a dict, got {type(parameters).__name__}")
-    result = {}
-    for key, value in parameters.items():
-        if not isinstance(key, str):
-            raise TritonModelException(f"Expect parameters keys to have type str, found {key!r}")
-        result[printable(key)] = _value(key, value)
-    return result
-
-
-def _value(key: str, value: object) -> Parameter:
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
-        return int(value)
-    if isinstance(value, float):
-        return float(value)
-    if isinstance(value, str):
-        return printable(as_text(key, value))
-    raise TritonModelException(
-        "Expect parameters values to have type bool/int/str or float, with 64 bits at most; "
-        f"{key!r} is {type(value).__name__}"
-    )
+    try:
+        return sendable_parameters(parameters)
+    except TypeError as error:
+        raise TritonModelException(str(error)) from None
 
 
 def to_json(parameters: dict[str, Parameter]) -> str:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 import numpy as np
 
@@ -53,12 +53,18 @@ class InferenceTrace:
 
 
 _REQUIRED: Any = object()
+_NO_ID, _ZERO, _NEWEST = "", 0, -1
 _INT64 = range(-(1 << 63), 1 << 63)
 _UINT64 = range(1 << 64)
 
-# A loop holds its tasks only weakly, so the collector would end a call that the model does not
-# keep, along with the task that awaits it.
+# An event loop holds its tasks only weakly. Without this set, the garbage collector could end a
+# call that the model keeps no reference to, along with the task that awaits it.
 _awaited: "set[asyncio.Future[Any]]" = set()
+
+
+class _Sender(InferenceResponseSender, Protocol):
+    def _set_reschedule(self, wanted: bool) -> bool:
+        """Set whether the request is rescheduled. Returns whether the model may do that."""
 
 
 class InferenceRequest:
@@ -100,17 +106,22 @@ class InferenceRequest:
             raise TypeError("requested_output_names must be a list of names")
         if preferred_memory is not None and not isinstance(preferred_memory, PreferredMemory):
             raise TypeError("preferred_memory must be a PreferredMemory")
-        self._id = as_text("request_id", request_id)
-        self._correlation_id = _correlation_id(correlation_id)
+        # Most arguments are left at their defaults, which need no check.
+        self._id = request_id if request_id is _NO_ID else as_text("request_id", request_id)
+        self._correlation_id = 0 if correlation_id is _ZERO else _correlation_id(correlation_id)
         self._inputs = tensor_list("inputs", inputs)
         self._outputs = tuple([as_text("an output name", name) for name in requested_output_names])
         self._model_name = as_text("model_name", model_name)
-        self._model_version = _integer("model_version", model_version, _INT64)
-        self._flags = _integer("flags", flags)
-        self._timeout = _integer("timeout", timeout)
+        self._model_version = (
+            _NEWEST
+            if model_version is _NEWEST
+            else _integer("model_version", model_version, _INT64)
+        )
+        self._flags = 0 if flags is _ZERO else _integer("flags", flags)
+        self._timeout = 0 if timeout is _ZERO else _integer("timeout", timeout)
         self._preferred_memory = preferred_memory
-        self._parameters = _parameters.checked(parameters)
-        self._sender: _host.Sender | None = None
+        self._parameters = {} if parameters is None else _parameters.checked(parameters)
+        self._sender: _Sender | None = None
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -151,7 +162,7 @@ class InferenceRequest:
 
     def set_release_flags(self, flags: int) -> None:
         again = _integer("flags", flags) == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
-        if not (self._sender and self._sender._ask_again(again)) and again:
+        if not (self._sender and self._sender._set_reschedule(again)) and again:
             raise TritonModelException(
                 "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the "
                 "model is not configured to handle such a release flag. It needs "
@@ -166,24 +177,24 @@ class InferenceRequest:
     def exec(self, decoupled: bool) -> InferenceResponse | ResponseIterator: ...
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """Call the model. A failure comes back in the response and is not raised."""
-        answers = _host.require("exec()").call(self, bool(decoupled))
-        return ResponseIterator(answers) if decoupled else next(answers)
+        call = _host.require("exec()").call(self, bool(decoupled), not decoupled)
+        return ResponseIterator(call) if decoupled else next(call)
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
         """Like `exec`. The call starts at once, whenever its result is awaited."""
         import asyncio  # most workers never need it, and it is slow to import
 
         loop = asyncio.get_running_loop()
-        answers = _host.require("async_exec()").call(self, bool(decoupled))
+        call = _host.require("async_exec()").call(self, bool(decoupled))
 
         async def result() -> InferenceResponse | ResponseIterator:
-            await answers.arrival()
-            return ResponseIterator(answers) if decoupled else next(answers)
+            await call.arrival()
+            return ResponseIterator(call) if decoupled else next(call)
 
         def forget(task: "asyncio.Future[Any]") -> None:
             _awaited.discard(task)
             if task.cancelled():  # perhaps before its first step
-                answers.cancel()
+                call.cancel()
 
         task = loop.create_task(result())
         _awaited.add(task)

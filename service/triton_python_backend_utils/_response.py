@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from inferlane.core.request import Parameter
 from triton_python_backend_utils import _parameters
 from triton_python_backend_utils._errors import TritonError, TritonModelException
-from triton_python_backend_utils._host import Answers
+from triton_python_backend_utils._host import BlsCall
 from triton_python_backend_utils._tensor import Tensor, held_bytes, tensor_list
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
@@ -69,7 +69,7 @@ class ResponseIterator:
 
     __slots__ = ("_answers", "_exhausted", "_kept", "_kept_bytes", "_replay")
 
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: BlsCall[InferenceResponse]) -> None:
         self._answers = answers
         self._exhausted = False
         self._kept: list[InferenceResponse] = []

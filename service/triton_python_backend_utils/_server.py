@@ -64,7 +64,7 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    """Returns once the model is loaded. The server's control mode must be `explicit`.
+    """Returns once the model is loaded. The control mode must be `explicit` or `on-demand`.
 
     `config` is JSON, and the keys of `files` read like "file:1/model.py".
     """
@@ -75,7 +75,7 @@ def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    """Returns before the model's `finalize` has run. The control mode must be `explicit`."""
+    """Returns before the model's `finalize` has run. It needs the same control modes."""
     name = as_text("model_name", model_name)
     with _host.refusals():
         _host.require("unload_model()").unload_model(name, bool(unload_dependents))

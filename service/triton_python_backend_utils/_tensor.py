@@ -11,8 +11,6 @@ from inferlane.core.arrays import Array, DeviceArray, HostArray
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException, as_text
 
-_LEGACY_DEFAULT_STREAM = 1
-
 
 class Tensor:
     __slots__ = ("__weakref__", "_array", "_name")
@@ -68,7 +66,7 @@ class Tensor:
 
     def as_numpy(self) -> NDArray[Any]:
         array = self._array
-        if isinstance(array, DeviceArray):
+        if type(array) is not HostArray:
             raise TritonModelException(
                 f"Tensor is stored in GPU and cannot be converted to NumPy. Use DLPack for "
                 f"{self._name!r}."
@@ -81,13 +79,13 @@ class Tensor:
         return array.values
 
     def to_dlpack(self) -> Any:
-        """A capsule over the same memory, ordered for this thread's current CUDA stream."""
-        return self._export(None)
+        """A capsule over the same memory, which is ready for use on any CUDA stream."""
+        return self._export()
 
     def __dlpack__(self, stream: int | None = None, **options: object) -> Any:
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("a Tensor can only be exported in place, without a copy")
-        return self._export(_LEGACY_DEFAULT_STREAM if stream is None else stream)
+        return self._export()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._array)
@@ -95,10 +93,10 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self._name!r}, {self._array.datatype}, {self.shape()})"
 
-    def _export(self, stream: int | None) -> Any:
+    def _export(self) -> Any:
         array = self._array
         if isinstance(array, DeviceArray) and (host := _host.find()):
-            return host.export_device_tensor(array, stream)
+            return host.export_device_tensor(array)
         try:
             return dlpack.export(array)
         except dlpack.DLPackError as error:
@@ -144,6 +142,8 @@ def tensor_list(argument: str, tensors: Any) -> list[Tensor]:
     if type(tensors) is not list and not isinstance(tensors, Sequence | np.ndarray):
         raise TypeError(f"{argument} must be a list of Tensor, got {type(tensors).__name__}")
     for tensor in tensors:
+        if type(tensor) is Tensor:
+            continue
         if tensor is None:
             raise TritonModelException(f"{argument} must not contain None.")
         if not isinstance(tensor, Tensor):

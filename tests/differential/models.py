@@ -2,8 +2,8 @@
 
 import functools
 
-from tests.contract import bad_requests
-from tests.contract.models import OPTIONAL, add_puppet, add_reporter, running
+from tests.server.transports.grpc import bad_requests
+from tests.server.transports.grpc.models import OPTIONAL, add_puppet, add_reporter, running
 from tests.support.clients import floats
 from tests.support.gates import unique
 from tests.support.models import X_TO_Y, inp, out, parameter, step

@@ -6,8 +6,10 @@ import re
 import numpy as np
 import pytest
 
-from tests.contract.bad_requests import BAD_REQUESTS
-from tests.contract.models import (
+from tests.differential.models import calling
+from tests.differential.peer import Failed, reported, status, unordered
+from tests.server.transports.grpc.bad_requests import BAD_REQUESTS
+from tests.server.transports.grpc.models import (
     A_AND_B,
     DATATYPES,
     EMPTY_FINAL,
@@ -18,8 +20,6 @@ from tests.contract.models import (
     rows,
     running,
 )
-from tests.differential.models import calling
-from tests.differential.peer import Failed, reported, status, unordered
 from tests.support.clients import floats
 from tests.support.web import is_sayable
 from tests.support.wire import request

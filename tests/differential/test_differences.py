@@ -10,11 +10,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
-from tests.contract.bad_requests import BAD_REQUESTS
-from tests.contract.models import A_AND_B, EMPTY_FINAL, X, returning, running
 from tests.differential import page
 from tests.differential.models import COUNTING, classes, evaluating, place, shared
 from tests.differential.peer import reported, status
+from tests.server.transports.grpc.bad_requests import BAD_REQUESTS
+from tests.server.transports.grpc.models import A_AND_B, EMPTY_FINAL, X, returning, running
 from tests.support.clients import floats
 from tests.support.server import PATIENCE, eventually
 from tests.support.transports import shared_memory
@@ -86,8 +86,8 @@ def posting(body, headers=None):
     return lambda peer: peer.web.infer("echo", body, headers).status
 
 
-def generating(peer, route, script):
-    return peer.web.post(f"/v2/models/streamer/{route}", {"X": 1, "script": script}).status
+def generating(peer, route, script, **more):
+    return peer.web.post(f"/v2/models/streamer/{route}", {"X": 1, "script": script, **more}).status
 
 
 def read_at_an_offset(peer):
@@ -256,13 +256,25 @@ DIFFERENCES = {
     ),
     "A shared memory region registered with an offset": (read_at_an_offset, 2, 3),
     "A shared memory key that does not open, or a region or output that does not fit": (
-        lambda peer: status(peer.register("r", "grpc", key="inferlane-test-absent", byte_size=8)),
+        lambda peer: status(
+            peer.register("absent", "grpc", key="inferlane-test-absent", byte_size=8)
+        ),
         INVALID,
         "INTERNAL",
     ),
     "Trace settings": (lambda peer: status(peer.call("TraceSetting")), "UNIMPLEMENTED", "OK"),
     "An ensemble's queue time": (queue_time_of_an_ensemble, False, True),
     "`GET /`": (lambda peer: peer.web.get("/").status, 200, 404),
+    "`GET /v2/models`": (lambda peer: peer.web.get("/v2/models").status, 200, 404),
+    "A request from another site's page that would change the server": (
+        lambda peer: (
+            peer.web.post(
+                "/v2/logging", {"log_info": True}, {"Origin": "https://other.example"}
+            ).status
+        ),
+        403,
+        200,
+    ),
     "A mistake in a request's JSON": (posting(b"{"), 400, 500),
     "A JSON number out of range, such as 300 for INT8": (posting(one_int8(300)), 400, 200),
     "A JSON key that appears twice with different values": (
@@ -310,6 +322,13 @@ DIFFERENCES = {
         ],
         [503, 503],
         [400, 400],
+    ),
+    "`timeout`, `priority` and `sequence_*` inside the `parameters` of a `generate` body": (
+        lambda peer: generating(
+            peer, "generate", "send(reply(Y=X), FINAL)", parameters={"timeout": "soon"}
+        ),
+        400,
+        200,
     ),
     "Two responses for `generate`": (
         lambda peer: generating(peer, "generate", "send(reply(Y=X)); send(reply(Y=X), FINAL)"),

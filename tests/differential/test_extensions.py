@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.contract.models import A_AND_B
 from tests.differential.models import classes, place, shared
 from tests.differential.peer import reported, status
+from tests.server.transports.grpc.models import A_AND_B
 from tests.support.clients import floats
 from tests.support.transports import shared_memory
 from tests.support.wire import request

@@ -7,8 +7,8 @@ import zlib
 
 import pytest
 
-from tests.contract.models import TYPED
 from tests.differential.peer import Failed, status
+from tests.server.transports.grpc.models import TYPED
 from tests.support.clients import floats
 from tests.support.web import JSON_SIZE, tensor
 

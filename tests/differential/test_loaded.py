@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.contract.models import X, add_puppet, returning, running
 from tests.differential.models import CACHED, COUNTING, add_ensemble, hold
 from tests.differential.peer import reported, status
+from tests.server.transports.grpc.models import X, add_puppet, returning, running
 from tests.support.clients import floats
 from tests.support.gates import unique
 from tests.support.models import DECOUPLED, X_TO_Y, inp, out, step

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from tests.contract.models import add_puppet, returning, running
 from tests.differential import page
 from tests.differential.models import CACHED, COUNTING, add_ensemble, hold
 from tests.differential.peer import reported, status
+from tests.server.transports.grpc.models import add_puppet, returning, running
 from tests.support.clients import floats
 from tests.support.gates import unique
 from tests.support.models import ADD_ONE, PRELUDE, X_TO_Y, inp, out, parameter, step
@@ -57,7 +57,7 @@ def upload(peer, shelf, name):
     return status(peer.load(name, "grpc", config=json.dumps({"backend": "python"}), **files))
 
 
-@differs("Registering system shared memory", INVALID, "OK")
+@differs("Registering system or CUDA shared memory", INVALID, "OK")
 def registration(peer, shelf, name):
     with shared_memory(8) as memory:
         answer = peer.register(name, "grpc", key=memory.name, byte_size=8)

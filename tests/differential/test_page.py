@@ -3,7 +3,7 @@
 import grpc
 
 from inferlane.cli import triton_flags
-from inferlane.repository import support
+from inferlane.server.repository.config import support
 from inferlane_protocol import inference_pb2
 from tests.differential import page
 from tests.differential.peer import Failed, Peer

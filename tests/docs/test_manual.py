@@ -1,23 +1,25 @@
 """The README and the pages in docs/: their commands work, and their links lead somewhere."""
 
+import os
 import re
 import shutil
 import socket
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 
 import pytest
 
 from tests.docs.reader import ELSEWHERE, Reader, blocks
-from tests.operations.certificates import Authority
+from tests.support.certificates import Authority
 from tests.support.examples import EXAMPLES, ROOT
-from tests.support.models import Repository, inp, out
 from tests.support.programs import require
 
 README = ROOT / "README.md"
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = ("grpcurl", "perf_analyzer", "openssl", "curl")
+PROGRAMS = ("grpcurl", "perf_analyzer", "openssl", "curl", "pgrep")
 
 
 def programs_of(page):
@@ -25,13 +27,15 @@ def programs_of(page):
     return [program for program in PROGRAMS if re.search(rf"\b{program} ", shell)]
 
 
+def is_external(page):
+    return programs_of(page) or "inferlane serve hf://" in page.read_text()
+
+
 @pytest.fixture
 def clone(tmp_path):
-    """What the pages take for granted: the examples, a model and a certificate."""
+    """What the pages take for granted: the examples and a certificate."""
     folder = tmp_path / "clone"
     shutil.copytree(EXAMPLES / "quickstart", folder / "examples/quickstart")
-    tensors = "max_batch_size: 4\n" + inp("X", dims=[4]) + out("Y", dims=[4])
-    Repository(folder / "models").add("add_one", config=tensors)
     for file in Authority(folder, "ca").issue("server"):
         file.rename(folder / f"tls{file.suffix}")
     return folder
@@ -40,12 +44,15 @@ def clone(tmp_path):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.external] if programs_of(page) else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.external] if is_external(page) else [])
         for page in PAGES
+        if page not in (README, TUTORIAL)  # which have tests of their own
         if {"sh", "python"} & dict(blocks(page)).keys()
-        if not page.name.startswith("from-")  # tests/hosted/test_guides.py runs those
+        if not page.name.startswith("from-")  # test_guides.py runs those
     ],
 )
+@pytest.mark.slow
+@pytest.mark.timeout(600)  # a page may download models
 def test_the_commands_of_a_page_work(page, clone):
     for program in programs_of(page):
         require(program)
@@ -61,11 +68,25 @@ def test_the_commands_of_a_page_work(page, clone):
 @pytest.mark.timeout(900)
 def test_the_readme_is_enough_in_a_new_environment(clone, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    # pip has fetched this release already, and another one would be gigabytes more.
+    (tmp_path / "constraints.txt").write_text(f"torch=={version('torch').partition('+')[0]}")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "constraints.txt"))
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     with Reader(clone, tmp_path / "venv/bin") as reader:
         reader.follow(README)
         assert str(tmp_path / "venv") in reader.server.workers()[0].cmdline()[0]
         assert "2 passed" in reader.printed
+
+
+@pytest.mark.external
+@pytest.mark.timeout(600)
+def test_the_tutorial_works_from_a_fresh_install(clone, tmp_path, monkeypatch):
+    require("curl")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    with Reader(clone, os.path.dirname(sys.executable)) as reader:
+        reader.follow(TUTORIAL)
+        assert str(tmp_path / "tutorial/venv") in reader.server.workers()[0].cmdline()[0]
+    assert "[sentences] loaded" in reader.server.log
 
 
 def test_what_is_not_run_here_has_a_test_elsewhere():

@@ -4,9 +4,13 @@ import itertools
 import re
 from datetime import datetime
 
+import pytest
+
 from tests.support.clients import floats, infer
 from tests.support.models import DECOUPLED, X_TO_Y, step
 from tests.support.web import Web
+
+pytestmark = pytest.mark.slow
 
 CRASHER = """
 class TritonPythonModel:

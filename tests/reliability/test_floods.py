@@ -21,6 +21,8 @@ from tests.support.models import X_TO_Y, inp, parameter, step
 from tests.support.server import PATIENCE, eventually
 from tests.support.web import JSON_SIZE, Web
 
+pytestmark = pytest.mark.slow
+
 STALLED = """
 class TritonPythonModel:
     def execute(self, requests):

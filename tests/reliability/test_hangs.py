@@ -7,7 +7,10 @@ from tests.support.gates import ONE, failure
 from tests.support.models import DECOUPLED, X_TO_Y, parameter
 from tests.support.web import Web, tensor
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = parameter("inferlane.execute_timeout_secs", "1")
+STUCK_TIMEOUT = parameter("inferlane.stuck_timeout_secs", "0.5")
 FLAGS = ["--exit-timeout-secs=2"]
 
 # X says what to do: 1 answers, 2 sleeps, 3 spins in native code that keeps the interpreter.
@@ -55,6 +58,10 @@ class TritonPythonModel:
             threading.Thread(target=work, args=(sender,)).start()
         elif get(requests[0], "X")[0] == 3:
             self.kept.append(ThreadPoolExecutor().submit(work, sender))
+        elif get(requests[0], "X")[0] == 4:  # the cycle is old when it becomes garbage
+            cycle = [sender]
+            cycle.append(cycle)
+            gc.collect()
         else:
             gc.disable()
             cycle = [sender]
@@ -78,13 +85,30 @@ class TritonPythonModel:
             thread.join()
         return [pb_utils.InferenceResponse(error=found[0].error())]
 """
+# A pool's thread calls the model, while `execute` waits for a future of another task.
+IN_THE_BACKGROUND = """
+from concurrent.futures import ThreadPoolExecutor
+
+class TritonPythonModel:
+    pool = ThreadPoolExecutor(2)
+
+    def execute(self, requests):
+        how = get(requests[0], "X")[0]
+        if how == 1:
+            x = pb_utils.Tensor("X", np.float32([0]))
+            call = pb_utils.InferenceRequest("", 0, [x], ["Y"], "background")
+            self.pool.submit(lambda: print("its error:", call.exec().error()))
+            self.pool.submit(time.sleep, 0.3).result()
+        return [reply(Y=np.float32([how]))]
+"""
 
 
 def build(repository):
     repository.add("stuck", STUCK, X_TO_Y + TIMEOUT)
     repository.add("streams", STREAMS, X_TO_Y + DECOUPLED + TIMEOUT)
-    repository.add("loser", LOSER, X_TO_Y + DECOUPLED)
-    repository.add("circular", THROUGH_A_THREAD)
+    repository.add("loser", LOSER, X_TO_Y + DECOUPLED + STUCK_TIMEOUT)
+    repository.add("circular", THROUGH_A_THREAD, X_TO_Y + STUCK_TIMEOUT)
+    repository.add("background", IN_THE_BACKGROUND)
 
 
 @pytest.mark.parametrize("how", [2, 3])
@@ -130,7 +154,8 @@ def test_a_timeout_that_is_no_number_is_refused(serve, repository):
 
 
 @pytest.mark.parametrize(
-    ("how", "phrase"), [(1, "KeyError: 'in the thread'"), (2, "dropped"), (3, "KeyError")]
+    ("how", "phrase"),
+    [(1, "KeyError: 'in the thread'"), (2, "dropped"), (3, "KeyError"), (4, "dropped")],
 )
 def test_a_sender_that_is_lost_but_not_freed_fails_its_request(client, how, phrase):
     with Stream(client) as stream:
@@ -141,3 +166,8 @@ def test_a_sender_that_is_lost_but_not_freed_fails_its_request(client, how, phra
 @pytest.mark.parametrize("how", [1, 2])
 def test_a_cycle_through_a_thread_that_execute_waits_for_is_refused(client, how):
     assert "would deadlock" in failure(infer, client, "circular", {"X": floats(how)})[1]
+
+
+def test_a_threads_call_to_its_own_model_runs_once_execute_has_returned(server, client):
+    assert infer(client, "background", ONE)["Y"] == 1
+    assert server.wait_for_log("its error: (.*)")[1] == "None"

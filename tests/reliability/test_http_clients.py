@@ -7,12 +7,14 @@ import json
 import psutil
 import pytest
 
-from tests.hosted.scripts import add_script, script
 from tests.support.gates import wait_for_line
 from tests.support.memory import MB, memory_of
 from tests.support.models import DECOUPLED, inp, out, step
 from tests.support.server import eventually
 from tests.support.web import JSON_SIZE, Web, tensor
+from tests.worker.runtimes.hosted.scripts import add_script, script
+
+pytestmark = pytest.mark.slow
 
 # Sends N responses of a megabyte, and keeps count in a file.
 FIREHOSE = """

@@ -14,6 +14,8 @@ from tests.support.metrics import counts
 from tests.support.server import eventually
 from tests.support.web import Web
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--model-control-mode=explicit", "--load-model=*"]
 # What differs by runtime is behind the lane, and what differs by way and route is before it.
 POSITIONS = [
@@ -118,7 +120,8 @@ def test_queued_work_never_runs_once_its_client_has_left(server, model, way, how
     wait_until_it_has(server, model, 4)
     for sent in queued:
         sent.outcome() if how == "deadline" else getattr(sent, how)()
-    wait_until_it_has(server, "caller", 0)  # the last to leave has been noticed
+    wait_until_it_has(server, model, 1)  # each client's leaving has been noticed
+    wait_until_it_has(server, "caller", 0)
     blocker.errand.release()
     assert blocker.is_answered()
     last = Errand(server, model)

@@ -17,6 +17,8 @@ from tests.support.models import ADD_ONE, PRELUDE
 from tests.support.server import COMMAND, eventually
 from tests.support.web import Web
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def serve_zoo(serve, repository):

@@ -8,11 +8,11 @@ import onnx
 import psutil
 from onnx import TensorProto, helper
 
-from tests.hosted.scripts import add_script, script
 from tests.support.gates import wait_for_line
 from tests.support.metrics import metric
 from tests.support.models import X_TO_Y, step
-from tests.support.server import eventually
+from tests.support.server import eventually, label_of
+from tests.worker.runtimes.hosted.scripts import add_script, script
 
 GATED = ("python", "torch", "litapi", "kserve")
 RUNTIMES = (*GATED, "onnx")
@@ -142,7 +142,7 @@ def worker_of(server, model):
     found = []
     for worker in server.workers():
         with contextlib.suppress(psutil.NoSuchProcess):  # another's, which is on its way out
-            found += [worker] if worker.cmdline()[-1:] == [model] else []
+            found += [worker] if label_of(worker) == model else []
     [worker] = found
     return worker
 

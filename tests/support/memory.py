@@ -17,12 +17,16 @@ def memory_of(server):
         with contextlib.suppress(psutil.NoSuchProcess):
             info = process.memory_info()
             total += info.rss - info.shared
+    return total + arena_bytes(server)
+
+
+def arena_bytes(server):
     arenas = {}
-    for entry in os.scandir(f"/proc/{front.pid}/fd"):
+    for entry in os.scandir(f"/proc/{server.process.pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             if "memfd:inferlane" in os.readlink(entry.path):
                 arenas[entry.stat().st_ino] = entry.stat().st_blocks * 512
-    return total + sum(arenas.values())
+    return sum(arenas.values())
 
 
 class Growth:

@@ -13,6 +13,8 @@ import tritonclient.grpc as triton
 
 PATIENCE = 60
 COMMAND = (sys.executable, "-m", "inferlane")
+# Set this to run any test against a server with several front ends.
+FRONT_ENDS_VARIABLE = "TEST_FRONT_ENDS"
 
 
 def eventually(condition, what="the condition"):
@@ -22,6 +24,22 @@ def eventually(condition, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
+
+
+def label_of(process):
+    """What `ps` shows last: a worker's model, "front end N" or "fork server"."""
+    try:
+        return next(filter(None, reversed(process.cmdline())), "").rstrip()
+    except psutil.Error:
+        return ""
+
+
+def _is_front_end(process):
+    return label_of(process).startswith("front end ")
+
+
+def _is_fork_server(process):
+    return label_of(process) == "fork server"
 
 
 class Server:
@@ -35,6 +53,7 @@ class Server:
                 "--grpc-port=0",
                 "--http-port=0",
                 "--metrics-port=0",
+                *([f"--front-ends={count}"] if (count := os.getenv(FRONT_ENDS_VARIABLE)) else []),
                 *map(str, flags),
             ],
             stdout=subprocess.PIPE,
@@ -78,12 +97,25 @@ class Server:
     def metrics_address(self):
         return self.wait_for_log(r"listening for metrics on (\S+)")[1]
 
-    def client(self):
-        self._clients.append(triton.InferenceServerClient(self.address))
+    def client(self, **options):
+        self._clients.append(triton.InferenceServerClient(self.address, **options))
         return self._clients[-1]
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        children = psutil.Process(self.process.pid).children()
+        return [c for c in children if not (_is_front_end(c) or _is_fork_server(c))]
+
+    def fork_servers(self):
+        return list(filter(_is_fork_server, psutil.Process(self.process.pid).children()))
+
+    def front_ends(self):
+        """Those that have a process of their own, which a lone one has not."""
+        return list(filter(_is_front_end, psutil.Process(self.process.pid).children()))
+
+    def json_helpers(self):
+        """The processes for large JSON, of which each front end starts one on first use."""
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in children if " ".join(child.cmdline()).endswith("offload")]
 
     def wait_for_log(self, pattern, count=1):
         """The `count`th match of the pattern, once the log has it."""

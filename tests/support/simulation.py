@@ -1,24 +1,31 @@
-"""The real scheduler, lanes and links over workers that exist only here, and move when told to."""
+"""The real scheduler and pool, over workers that exist only here and move when told to."""
 
 import asyncio
 import contextlib
+import functools
 import io
 import itertools
 import logging
-from collections import deque
+from collections import deque, namedtuple
 from unittest import mock
 
+from inferlane.core.request import RequestHeader
+from inferlane.core.spec import Timeouts
 from inferlane.core.statistics import Statistics
 from inferlane.ipc import messages as m
 from inferlane.ipc.arena import MIN_SHARED_BYTES, Allocator
-from inferlane.pool import buffers, link
-from inferlane.pool.facilities import Facilities
-from inferlane.pool.lane import Lane, Threads
-from inferlane.pool.process import Launcher
-from inferlane.pool.worker import Worker
-from inferlane.scheduling.model import ScheduledModel
+from inferlane.server.bls.broker import Broker
+from inferlane.server.pool import buffers, connection
+from inferlane.server.pool.instance import Instance, Threads
+from inferlane.server.pool.launch.process import Launcher
+from inferlane.server.pool.supervisor import supervise
+from inferlane.server.pool.worker import Worker
+from inferlane.server.scheduling.dispatcher import Options
+from inferlane.server.scheduling.model import ScheduledModel
+from inferlane.server.scheduling.warmup import warm_up
 
 TOLD = (2, "failed as told")
+Sent = namedtuple("Sent", "call_id header inputs")
 
 
 class CountingAllocator(Allocator):
@@ -39,12 +46,12 @@ class SimulatedWorker:
     """Stands for a process and its channel. Y is X; NEW is OLD and the first byte of X."""
 
     def __init__(self, world, region, on_exit):
-        self.channel, self.door = self, None
+        self.channel, self.fork_socket = self, None
         self.closed, self.exited = False, asyncio.Event()
         self.allocator = CountingAllocator(world.memory.arena, region)
         self.batches, self.streams = deque(), []
         self._world, self._on_exit = world, on_exit
-        self._gathered, self._cancelled, self._lent = [], set(), {}
+        self._cancelled, self._lent = set(), {}
         self._tokens = itertools.count(1)
         self._questions = []
 
@@ -59,11 +66,8 @@ class SimulatedWorker:
         match message:
             case _ if self.closed:
                 pass
-            case m.Submit():
-                self._gathered.append(message)
-            case m.Run():
-                self.batches.append(self._gathered)
-                self._gathered = []
+            case m.Run(_, requests):
+                self.batches.append([Sent(i, RequestHeader(*h), x) for i, h, x, _ in requests])
             case m.Cancel(call_id):
                 self._cancelled.add(call_id)
             case m.Release(token):
@@ -75,7 +79,8 @@ class SimulatedWorker:
             case m.Initialize() | m.Finalize():
                 self._questions.append(message)
 
-    send_from_finalizer = send
+    def send_from_finalizer(self, message, is_urgent=True):
+        self.send(message)
 
     def is_busy(self):
         return not self.closed and bool(self._questions or self.batches or self.streams)
@@ -106,8 +111,8 @@ class SimulatedWorker:
     def _run(self, batch, fails):
         assert sum(submit.inputs[0][2][0] for submit in batch) <= self._spec.max_batch_size
         for number, submit in enumerate(batch):
-            if submit.request_id and submit.call_id not in self._cancelled:  # a filler has no id
-                self._world.runs.append((self._spec.name, submit.request_id))
+            if submit.header.id and submit.call_id not in self._cancelled:  # a filler has no id
+                self._world.runs.append((self._spec.name, submit.header.id))
             self._reply(submit, fails and not number, not self._spec.decoupled)
             if self._spec.decoupled:
                 self.streams.append(submit)
@@ -117,14 +122,17 @@ class SimulatedWorker:
         arena = self._world.memory.arena
         inputs = {
             name: (shape[0], data if isinstance(data, bytes) else bytes(arena.view(*data[:2])))
-            for name, _, shape, data, _ in submit.inputs
+            for name, _, shape, data, _, _ in submit.inputs
         }
         rows, x = inputs["X"]
         values = {"Y": x, "NEW": inputs.get("OLD", (1, b""))[1] + x[:1]}
         values["HISTORY"] = values["NEW"]
-        outputs = None if fails else [self._offer(n, rows, values[n]) for n in submit.outputs]
-        self._say(m.Reply(submit.call_id, outputs, None, TOLD if fails else None, final, (1,) * 4))
-        for _, _, _, data, _ in submit.inputs if final else ():
+        outputs = (
+            None if fails else [self._offer(n, rows, values[n]) for n in submit.header.outputs]
+        )
+        error = TOLD if fails else None
+        self._say(m.Reply(submit.call_id, outputs, None, error, final, (1,) * 4, self._lane_id))
+        for _, _, _, data, _, _ in submit.inputs if final else ():
             if isinstance(data, tuple):
                 self._say(m.Release(data[2]))
 
@@ -133,7 +141,7 @@ class SimulatedWorker:
         if len(data) >= MIN_SHARED_BYTES or name == "NEW":
             self._lent[token := next(self._tokens)] = (self.allocator.store(data), len(data))
             data = (*self._lent[token], token)
-        return name, "UINT8", shape, data, False
+        return name, "UINT8", shape, data, False, ()
 
 
 class World:
@@ -143,7 +151,8 @@ class World:
         with mock.patch.object(buffers, "Allocator", CountingAllocator):
             self.memory = buffers.SharedMemory.create()
         self.now = 1000.0
-        self.specs, self.workers, self.lanes, self.runs = {}, [], [], []
+        self.specs, self.workers, self.instances, self.runs = {}, [], [], []
+        self.models, self._supervisors = [], []
         self.errors = []  # that callbacks raised on the loop
 
     def run(self, main):
@@ -159,9 +168,9 @@ class World:
             parts = {
                 "Process": start,
                 "Channel": SimulatedWorker.connect,
-                "Door": lambda *_: io.BytesIO(),
+                "ForkListener": lambda *_: io.BytesIO(),
             }
-            exits.enter_context(mock.patch.multiple(link, **parts))
+            exits.enter_context(mock.patch.multiple(connection, **parts))
             logging.disable(logging.ERROR)
             exits.callback(logging.disable, logging.NOTSET)
             runner = exits.enter_context(asyncio.Runner())
@@ -171,27 +180,34 @@ class World:
 
     async def load(self, spec):
         self.specs[spec.name] = spec
-        facilities = Facilities(self.memory, None)
-        lanes = [
-            Lane(spec, each, Worker(facilities, "", Launcher(), shared=False), Threads(1, False))
+        open_peer = Broker(None).open_session
+        instances = [
+            Instance(
+                spec,
+                each,
+                Worker("", Launcher(), self.memory, open_peer),
+                Threads(1, False),
+                Timeouts(),
+            )
             for each in spec.instances
         ]
-        model = ScheduledModel(
-            spec, lanes, Statistics(), strict_outputs=True, on_change=lambda: None
-        )
-        for lane in lanes:
-            for step in (lane.open, lane.initialize):
-                asking = asyncio.create_task(step())
+        model = ScheduledModel(spec, instances, Statistics(), Options(True, 60, lambda: None))
+        for instance in instances:
+            for step in (instance.open(), instance.initialize(spec)):
+                asking = asyncio.create_task(step)
                 await asyncio.sleep(0)
                 self.workers[-1].advance()
                 await asking
-            await lane.start()
-        self.lanes += lanes
+            instance.mark_up()
+            supervisor = supervise(instance, functools.partial(warm_up, ()), model.statistics)
+            self._supervisors.append(asyncio.create_task(supervisor))
+        self.instances += instances
+        self.models.append(model)
         return model
 
     async def wait(self, seconds=0.0):
         self.now += seconds
-        for _ in range(4):
+        for _ in range(6):
             await asyncio.sleep(0)
 
     async def settle(self):

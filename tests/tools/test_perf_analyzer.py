@@ -2,18 +2,18 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 
 from tests.support.metrics import counts
-from tests.support.models import DECOUPLED, inp, out, step
+from tests.support.models import DECOUPLED, Repository, inp, out, step
 from tests.support.programs import require
 from tests.support.sequences import sequence_batching
-from tests.support.server import PATIENCE
+from tests.support.server import PATIENCE, Server
 
 pytestmark = pytest.mark.external
 
-FLAGS = ("--allow-client-shm",)
 REQUESTS = 40
 NAP_MICROSECONDS = 2000
 TENSORS = "max_batch_size: 4 " + inp("X", dims=[16]) + out("Y", dims=[16])
@@ -25,9 +25,24 @@ BREAKDOWN = re.compile(
 NAPPER = f"""
 class TritonPythonModel:
     def execute(self, requests):
+        wait_for_file(os.environ["STATISTICS_READ"])
         time.sleep({NAP_MICROSECONDS / 1e6})
         for request in requests:
             request.get_response_sender().send(reply(Y=get(request, "X")), FINAL)
+"""
+# perf_analyzer begins to send before it first reads the statistics, and so misses any request that
+# has ended by then. This server leaves a file at each reading, for which its models wait.
+SERVER = """
+import os, pathlib, runpy
+from inferlane.server.api.control_plane import ControlPlane
+
+async def statistics(*arguments, read=ControlPlane.statistics):
+    result = await read(*arguments)
+    pathlib.Path(os.environ["STATISTICS_READ"]).touch()
+    return result
+
+ControlPlane.statistics = statistics
+runpy.run_module("inferlane", run_name="__main__")
 """
 TRANSPORTS = {
     "grpc": ["-i", "grpc"],
@@ -45,10 +60,21 @@ def build(repository):
     repository.add_ensemble("ensemble", TENSORS, *steps)
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    build(repository := Repository(tmp_path_factory.mktemp("models")))
+    read = tmp_path_factory.mktemp("statistics") / "read"
+    options = {"command": (sys.executable, "-c", SERVER), "env": {"STATISTICS_READ": str(read)}}
+    with Server(repository.path, "--allow-client-shm", **options) as server:
+        server.statistics_read = read
+        yield server.ready()
+
+
 def analyze(server, model, transport, *flags):
     """The server's part of the report, once its count is seen to be the server's own."""
     client = server.client()
     before = counts(client, model).get("success", 0)
+    server.statistics_read.unlink()
     address = server.http_address if transport == "http" else server.address
     command = [require("perf_analyzer"), "-m", model, "-u", address, *TRANSPORTS[transport], *flags]
     command += ["--concurrency-range=2", f"--request-count={REQUESTS}"]
@@ -58,9 +84,7 @@ def analyze(server, model, transport, *flags):
     report = result.stdout.partition("Server:")[2]
     after = counts(client, model)
     reported = int(re.search(r"Successful request count: (\d+)", report)[1])
-    assert after["success"] - before == REQUESTS
-    # On a stream, it may read the statistics while its last two requests are in flight.
-    assert REQUESTS - (2 if transport == "stream" else 0) <= reported <= REQUESTS
+    assert reported == after["success"] - before == REQUESTS
     assert "fail" not in after
     return report
 

@@ -10,6 +10,7 @@ import urllib.request
 
 import pytest
 
+from tests.deploy.test_monitoring import EXPRESSIONS, FOLDER, RULES
 from tests.support.clients import floats, infer
 from tests.support.models import X_TO_Y
 from tests.support.programs import require
@@ -41,7 +42,8 @@ def query(server, tmp_path):
     """Gives the labels and the value of each series that a PromQL expression selects."""
     job = {"job_name": "inferlane", "static_configs": [{"targets": [server.metrics_address]}]}
     config, log = tmp_path / "prometheus.yml", tmp_path / "log"
-    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+    settings = {"global": {"scrape_interval": "1s"}, "rule_files": [str(FOLDER / "alerts.yaml")]}
+    config.write_text(json.dumps({**settings, "scrape_configs": [job]}))
     command = [
         *(require("prometheus"), f"--config.file={config}"),
         *(f"--storage.tsdb.path={tmp_path / 'data'}", "--web.listen-address=127.0.0.1:0"),
@@ -75,3 +77,13 @@ def test_a_query_gives_the_number_of_requests_sent(client, query):
     assert 0 < median < PATIENCE
     [(labels, value)] = query("values_sum")
     assert (labels["text"], value) == (AWKWARD, sum(range(REQUESTS)))
+
+
+def test_the_dashboards_queries_run_and_no_alert_holds_for_a_healthy_server(query):
+    eventually(lambda: query("up == 1"), "a scrape")
+    answers = {
+        expression: query(expression.replace("$__rate_interval", "1m").replace("$model", ".*"))
+        for expression in EXPRESSIONS
+    }
+    assert [rule["alert"] for rule in RULES if answers[rule["expr"]]] == []
+    assert answers["nv_cpu_utilization"]

@@ -2,8 +2,11 @@
 
 model = RemoteModel("grpc://localhost:8001/resnet")
 scores = model(images)
+
+`AdminClient` inspects a server, and loads and unloads its models.
 """
 
+from inferlane_client._admin import AdminClient, ModelStatistics, ModelStatus
 from inferlane_client._async_model import AsyncRemoteModel, AsyncSequence, AsyncSession, AsyncStream
 from inferlane_client._endpoint import Tls
 from inferlane_client._errors import (
@@ -23,6 +26,7 @@ from inferlane_client._outputs import Outputs
 
 __all__ = [
     "AccessDenied",
+    "AdminClient",
     "AsyncRemoteModel",
     "AsyncSequence",
     "AsyncSession",
@@ -32,6 +36,8 @@ __all__ = [
     "InvalidRequest",
     "ModelError",
     "ModelMetadata",
+    "ModelStatistics",
+    "ModelStatus",
     "NotFound",
     "Outputs",
     "RemoteError",

@@ -28,8 +28,8 @@ def _open(endpoint: Endpoint) -> _Transport:
     return AsyncHttpTransport(endpoint)
 
 
-class _Link:
-    """What a model shares with those that `options` makes of it."""
+class _Connection:
+    """The state that a model shares with the copies that `options` returns."""
 
     transport: "_Transport | None" = None
     metadata: ModelMetadata | None = None
@@ -52,13 +52,13 @@ class AsyncRemoteModel(ModelBase):
         tls: Tls | None = None,
     ) -> None:
         super().__init__(url, timeout, token, headers, tls)
-        self._link = _Link()
+        self._connection = _Connection()
 
     @property
     def metadata(self) -> ModelMetadata:
-        if self._link.metadata is None:
+        if self._connection.metadata is None:
             raise InvalidRequest("the metadata is known after a call, or inside `async with`")
-        return self._link.metadata
+        return self._connection.metadata
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's one output, or `Outputs` if it has several."""
@@ -90,9 +90,9 @@ class AsyncRemoteModel(ModelBase):
         return AsyncSequence(self, sequence_id)
 
     async def aclose(self) -> None:
-        self._link.is_closed = True
-        if self._link.transport:
-            await self._link.transport.close()
+        self._connection.is_closed = True
+        if self._connection.transport:
+            await self._connection.transport.close()
 
     async def __aenter__(self) -> Self:
         try:
@@ -106,13 +106,13 @@ class AsyncRemoteModel(ModelBase):
         await self.aclose()
 
     async def _connect(self) -> _Transport:
-        link, endpoint = self._link, self._endpoint
-        if link.is_closed:
-            raise Cancelled("the model has been closed")
-        transport = link.transport = link.transport or _open(endpoint)
-        if link.metadata is None:
+        connection, endpoint = self._connection, self._endpoint
+        if connection.is_closed:
+            raise Cancelled("the client has been closed")
+        transport = connection.transport = connection.transport or _open(endpoint)
+        if connection.metadata is None:
             name = endpoint.model or only_model(await transport.ready_models(self._options))
-            link.metadata = await transport.metadata(name, endpoint.version, self._options)
+            connection.metadata = await transport.metadata(name, endpoint.version, self._options)
         return transport
 
     async def _results(

@@ -1,4 +1,4 @@
-"""What the blocking and the asyncio model share: all but the waiting."""
+"""What the blocking and the asyncio clients share, which is everything that does no I/O."""
 
 import copy
 import dataclasses
@@ -17,9 +17,9 @@ from inferlane_client._messages import (
     Parameter,
     Reply,
     Request,
-    is_open_ended,
+    is_hosted,
 )
-from inferlane_client._outputs import Kind, Outputs, Reader
+from inferlane_client._outputs import InputStyle, Outputs, ReplyReader
 
 
 class ModelBase:
@@ -32,10 +32,7 @@ class ModelBase:
         tls: Tls | None,
     ) -> None:
         self._endpoint = _endpoint.parse(url, tls)
-        bearer = {} if token is None else {"authorization": f"Bearer {token.strip()}"}
-        self._options = Options(
-            _checked_timeout(timeout), _checked_headers(headers or {}) | _checked_headers(bearer)
-        )
+        self._options = connection_options(timeout, token, headers)
 
     def options(
         self,
@@ -58,19 +55,28 @@ class ModelBase:
 
     def _prepare(
         self, model: ModelMetadata, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Request, Reader]:
+    ) -> tuple[Request, ReplyReader]:
         names = [tensor.name for tensor in model.outputs]
         for name in self._options.outputs:
-            if name not in names and not is_open_ended(model):
+            if name not in names and not is_hosted(model):
                 raise InvalidRequest(f"model {model.name!r} has no output {name!r}; it has {names}")
         values = _inputs.bind(model, args, kwargs)
         tensors = _inputs.encode(model, values)
         options = self._options
-        if is_open_ended(model):
+        if is_hosted(model):
             parameters = {**_inputs.hints(values), **options.parameters}
             options = dataclasses.replace(options, parameters=parameters)
         request = Request(model, self._endpoint.version, tensors, options)
-        return request, Reader(request, Kind.of(values.values()))
+        return request, ReplyReader(request, InputStyle.of(values.values()))
+
+
+def connection_options(
+    timeout: float | None, token: str | None, headers: Mapping[str, str] | None
+) -> Options:
+    bearer = {} if token is None else {"authorization": f"Bearer {token.strip()}"}
+    return Options(
+        _checked_timeout(timeout), _checked_headers(headers or {}) | _checked_headers(bearer)
+    )
 
 
 def only_model(ready: Iterable[str]) -> str:
@@ -93,10 +99,12 @@ class OpenRequests:
     """Matches a session's replies to its requests."""
 
     def __init__(self) -> None:
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, ReplyReader] = {}
         self._numbers = itertools.count(1)
 
-    def add(self, request: Request, reader: Reader, parameters: Mapping[str, Parameter]) -> Request:
+    def add(
+        self, request: Request, reader: ReplyReader, parameters: Mapping[str, Parameter]
+    ) -> Request:
         merged = {**request.options.parameters, **_checked_parameters(parameters)}
         options = dataclasses.replace(request.options, parameters=merged)
         request = request._replace(id=str(next(self._numbers)), options=options)
@@ -129,7 +137,7 @@ def _checked_timeout(timeout: float | None) -> float | None:
 
 
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """gRPC's rules, which are the stricter. A value may be a secret, so no error shows it."""
+    """gRPC's rules, stricter than HTTP's. A value may be a secret, so no error shows it."""
     for name, value in headers.items():
         if not re.fullmatch(r"[\w.-]+", name, re.ASCII) or name.lower().endswith("-bin"):
             raise InvalidRequest(f"{name!r} cannot be the name of a header")

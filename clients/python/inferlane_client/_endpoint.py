@@ -1,4 +1,4 @@
-"""Where a model is: its URL, and the TLS settings that reach it."""
+"""Where a server or a model is: its URL, and the TLS settings to connect with."""
 
 import os
 import re
@@ -14,7 +14,8 @@ File: TypeAlias = str | os.PathLike[str]
 _PORTS = {"grpc": 8001, "grpcs": 8001, "http": 80, "https": 443}
 _LONG_PATH = re.compile(r"(.*)/v2/models/([^/]+)(?:/versions/(\d+))?(?:/infer)?")
 _SHORT_PATH = re.compile(r"()(?:/([^/]+)(?:(?:/versions)?/(\d+))?)?")
-_EXAMPLE = "as in grpc://localhost:8001/NAME"
+_SERVER_EXAMPLE = "as in grpc://localhost:8001"
+_MODEL_EXAMPLE = f"{_SERVER_EXAMPLE}/NAME"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +53,35 @@ class Endpoint(NamedTuple):
     is_grpc: bool
     address: str
     tls: Tls | None
-    prefix: str  # what a proxy puts before /v2
-    model: str
-    version: str
+    prefix: str = ""  # what a proxy puts before /v2
+    model: str = ""
+    version: str = ""
 
 
 def parse(url: str, tls: Tls | None) -> Endpoint:
+    """Reads a model's URL."""
+    server, path = _split(url, tls, _MODEL_EXAMPLE)
+    found = _LONG_PATH.fullmatch(path) or _SHORT_PATH.fullmatch(path)
+    if not found or (server.is_grpc and found[1]):
+        raise InvalidRequest(
+            f"the path of {url!r} must be /NAME or /NAME/VERSION, {_MODEL_EXAMPLE}"
+        )
+    prefix, model, version = found.groups("")
+    return server._replace(prefix=prefix, model=unquote(model), version=version)
+
+
+def parse_server(url: str, tls: Tls | None) -> Endpoint:
+    """Reads a URL that names no model."""
+    server, path = _split(url, tls, _SERVER_EXAMPLE)
+    if path and (server.is_grpc or not path.endswith("/v2")):
+        raise InvalidRequest(
+            f"{url!r} must have no path, {_SERVER_EXAMPLE}, or /PREFIX/v2 behind an HTTP proxy"
+        )
+    return server._replace(prefix=path.removesuffix("/v2"))
+
+
+def _split(url: str, tls: Tls | None, example: str) -> tuple[Endpoint, str]:
+    """The server, and the URL's path."""
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -67,17 +91,12 @@ def parse(url: str, tls: Tls | None) -> Endpoint:
         raise InvalidRequest("the URL cannot have a user, a query or a fragment; use token=")
     if parts.scheme not in _PORTS or not parts.hostname:
         raise InvalidRequest(
-            f"{url!r} must be grpc://, grpcs://, http:// or https:// and a host, {_EXAMPLE}"
+            f"{url!r} must be grpc://, grpcs://, http:// or https:// and a host, {example}"
         )
     is_grpc, is_secure = parts.scheme.startswith("grpc"), parts.scheme.endswith("s")
     if tls and not is_secure:
         raise InvalidRequest(f"{parts.scheme}:// is not encrypted; tls= needs {parts.scheme}s://")
-    path = parts.path.rstrip("/")
-    found = _LONG_PATH.fullmatch(path) or _SHORT_PATH.fullmatch(path)
-    if not found or (is_grpc and found[1]):
-        raise InvalidRequest(f"the path of {url!r} must be /NAME or /NAME/VERSION, {_EXAMPLE}")
-    prefix, model, version = found.groups("")
     host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
     address = f"{host}:{_PORTS[parts.scheme] if port is None else port}"
     tls = tls or (Tls() if is_secure else None)
-    return Endpoint(is_grpc, address, tls, prefix, unquote(model), version)
+    return Endpoint(is_grpc, address, tls), parts.path.rstrip("/")

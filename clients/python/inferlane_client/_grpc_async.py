@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _own_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
-        with wire.own_errors():
+        with wire.translate_errors():
             yield
     except asyncio.CancelledError:
         # gRPC raises this too when another task closes the call, which must not end this task.
@@ -41,19 +41,19 @@ class AsyncGrpcTransport:
         self._stub = GRPCInferenceServiceStub(self._channel)
 
     async def ready_models(self, options: Options) -> list[str]:
-        with _own_errors():
+        with _translate_errors():
             asked = pb.RepositoryIndexRequest(ready=True)
             call = self._stub.RepositoryIndex(asked, **wire.call_options(options))
             return wire.read_index(await call)
 
     async def metadata(self, name: str, version: str, options: Options) -> ModelMetadata:
-        with _own_errors():
+        with _translate_errors():
             asked = pb.ModelMetadataRequest(name=name, version=version)
             call = self._stub.ModelMetadata(asked, **wire.call_options(options))
             return wire.read_metadata(await call)
 
     async def infer(self, request: Request) -> Reply:
-        with _own_errors():
+        with _translate_errors():
             options = wire.call_options(request.options)
             return wire.read(await self._stub.ModelInfer(wire.write(request), **options))
 
@@ -90,7 +90,7 @@ class Duplex:
         async with self._writing:
             if self._is_finished:
                 raise InvalidRequest("the session has been finished or closed")
-            with _own_errors():
+            with _translate_errors():
                 try:
                     await self._call.write(message)
                 except asyncio.InvalidStateError:
@@ -100,11 +100,11 @@ class Duplex:
     async def finish(self) -> None:
         async with self._writing:
             self._is_finished = True
-            with _own_errors():
+            with _translate_errors():
                 await self._call.done_writing()
 
     async def receive(self) -> Reply | None:
-        with _own_errors():
+        with _translate_errors():
             message = await self._call.read()
         if isinstance(message, pb.ModelStreamInferResponse):
             return wire.read_streamed(message)

@@ -28,21 +28,21 @@ class GrpcTransport:
     @property
     def _stub(self) -> GRPCInferenceServiceStub:
         if self._open_stub is None:
-            raise Cancelled("the model has been closed")
+            raise Cancelled("the client has been closed")
         return self._open_stub
 
     def ready_models(self, options: Options) -> list[str]:
-        with wire.own_errors():
+        with wire.translate_errors():
             asked = pb.RepositoryIndexRequest(ready=True)
             return wire.read_index(self._stub.RepositoryIndex(asked, **wire.call_options(options)))
 
     def metadata(self, name: str, version: str, options: Options) -> ModelMetadata:
-        with wire.own_errors():
+        with wire.translate_errors():
             asked = pb.ModelMetadataRequest(name=name, version=version)
             return wire.read_metadata(self._stub.ModelMetadata(asked, **wire.call_options(options)))
 
     def infer(self, request: Request) -> Reply:
-        with wire.own_errors():
+        with wire.translate_errors():
             options = wire.call_options(request.options)
             return wire.read(self._stub.ModelInfer(wire.write(request), **options))
 
@@ -50,7 +50,7 @@ class GrpcTransport:
         options = wire.call_options(request.options, wire.ERRORS_END_THE_STREAM)
         call = self._stub.ModelStreamInfer(iter([wire.write(request)]), **options)
         try:
-            with wire.own_errors():
+            with wire.translate_errors():
                 for message in call:
                     yield wire.read_streamed(message)
         finally:
@@ -83,7 +83,7 @@ class Duplex:
         self._outbox.close()
 
     def receive(self) -> Reply | None:
-        with wire.own_errors():
+        with wire.translate_errors():
             message = next(self._call, None)
         return None if message is None else wire.read_streamed(message)
 

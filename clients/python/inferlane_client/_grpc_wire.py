@@ -22,7 +22,7 @@ from inferlane_client._messages import (
 )
 from inferlane_protocol import inference_pb2 as pb
 
-# A stream's first error then comes as its status, which has a code, and not as bare text.
+# With this header, a stream's first error comes as a gRPC status with a code, not as bare text.
 ERRORS_END_THE_STREAM = ("triton_grpc_error", "true")
 
 _FINAL = "triton_final_response"
@@ -41,7 +41,7 @@ _ERRORS: dict[grpc.StatusCode, type[_errors.RemoteError]] = {
 
 
 def target(endpoint: Endpoint) -> str:
-    """With its resolver, so that a host named `unix` or `dns` is not taken for one."""
+    """Names the resolver, or gRPC would take a host called `unix` or `dns` for one."""
     return f"dns:///{endpoint.address}"
 
 
@@ -73,7 +73,7 @@ def to_error(code: grpc.StatusCode, details: str | None) -> _errors.RemoteError:
 
 
 @contextlib.contextmanager
-def own_errors() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
@@ -135,7 +135,7 @@ def read_streamed(message: pb.ModelStreamInferResponse) -> Reply:
     reply = read(message.infer_response)
     if not message.error_message:
         return reply
-    # A refusal names no model, and has no code that would tell a bad input from a full queue.
+    # A request that the server refused has no model name, and no code to say why it was refused.
     kind = _errors.ModelError if message.infer_response.model_name else _errors.RemoteError
     return reply._replace(error=kind(message.error_message))
 

@@ -4,8 +4,8 @@ import contextlib
 import io
 import json
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -23,6 +23,8 @@ from inferlane_client._errors import (
 )
 from inferlane_client._messages import ModelMetadata, Options, Reply, Request
 
+_T = TypeVar("_T")
+
 NO_SESSIONS = "a session sends while it receives, which needs a grpc:// or grpcs:// URL"
 _JSON = {"content-type": "application/json"}
 
@@ -39,29 +41,36 @@ class AsyncHttpTransport:
             connector=connector, skip_auto_headers=["Accept-Encoding"]
         )
 
+    async def call(
+        self, path: str, options: Options, read: Callable[[bytes], _T], body: bytes = b""
+    ) -> _T:
+        """GET the path, or POST the body if there is one, and give the answer to `read`."""
+        async with self._request(path, options, body) as response:
+            return read(await response.read())
+
     async def ready_models(self, options: Options) -> list[str]:
-        async with self._ask("/repository/index", options, b'{"ready":true}') as response:
-            return wire.read_index(await response.read())
+        return await self.call("/repository/index", options, wire.read_index, b'{"ready":true}')
 
     async def metadata(self, name: str, version: str, options: Options) -> ModelMetadata:
-        async with self._ask(_path(name, version), options) as response:
-            return wire.read_metadata(await response.read())
+        return await self.call(model_path(name, version), options, wire.read_metadata)
 
     async def infer(self, request: Request) -> Reply:
-        path = _path(request.model.name, request.version) + "/infer"
-        async with self._ask(path, request.options, *wire.write(request)) as response:
+        path = model_path(request.model.name, request.version) + "/infer"
+        async with self._request(path, request.options, *wire.write(request)) as response:
             return wire.read(await response.read(), response.headers.get(wire.JSON_SIZE_HEADER))
 
     async def stream(self, request: Request) -> AsyncGenerator[Reply, None]:
-        path, options = _path(request.model.name, request.version), request.options
+        path, options = model_path(request.model.name, request.version), request.options
         if self._config is None:
-            async with self._ask(f"{path}/config", options) as response:
+            async with self._request(f"{path}/config", options) as response:
                 self._config = dict(json.loads(await response.read()))
         if not self._config.get("model_transaction_policy", {}).get("decoupled"):
             yield await self.infer(request)
             return
         reader = events.EventReader(request, bool(self._config.get("max_batch_size")))
-        async with self._ask(f"{path}/generate_stream", options, events.write(request)) as response:
+        async with self._request(
+            f"{path}/generate_stream", options, events.write(request)
+        ) as response:
             async for event in events.split(response.content.iter_any()):
                 yield reader.read(event)
 
@@ -72,7 +81,7 @@ class AsyncHttpTransport:
         await self._session.close()
 
     @contextlib.asynccontextmanager
-    async def _ask(
+    async def _request(
         self, path: str, options: Options, body: bytes = b"", headers: Mapping[str, str] = _JSON
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving before the end of the answer drops the connection, which cancels the request."""
@@ -94,7 +103,7 @@ class AsyncHttpTransport:
             raise
         except aiohttp.ClientError as error:
             if self._session.closed:
-                raise Cancelled("the model has been closed") from None
+                raise Cancelled("the client has been closed") from None
             raise Unavailable(f"{url}: {error or type(error).__name__}") from None
         except TimeoutError:
             raise DeadlineExceeded(f"{url} did not finish in {options.timeout} s") from None
@@ -102,7 +111,7 @@ class AsyncHttpTransport:
             raise RemoteError(f"the answer from {url} is not the v2 protocol's") from error
 
 
-def _path(name: str, version: str) -> str:
+def model_path(name: str, version: str) -> str:
     return f"/models/{quote(name, safe='')}" + (f"/versions/{version}" if version else "")
 
 

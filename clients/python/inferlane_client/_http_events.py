@@ -17,15 +17,15 @@ from inferlane_client._messages import (
     Request,
     Tensor,
     TensorMetadata,
-    is_open_ended,
+    is_hosted,
     tensor_parameter,
 )
 
 
 def write(request: Request) -> bytes:
-    document: dict[str, Any] = {t.name: _member(t, request) for t in request.inputs}
-    said = {tensor_parameter(key, name) for key in ("list", "content_type") for name in document}
-    if parameters := {k: v for k, v in request.options.parameters.items() if k not in said}:
+    document: dict[str, Any] = {t.name: _json_value(t, request) for t in request.inputs}
+    hints = {tensor_parameter(key, name) for key in ("list", "content_type") for name in document}
+    if parameters := {k: v for k, v in request.options.parameters.items() if k not in hints}:
         document["parameters"] = parameters
     try:
         return json.dumps(document, default=bytes.decode).encode()
@@ -33,10 +33,10 @@ def write(request: Request) -> bytes:
         raise Unsupported("a stream over HTTP carries only UTF-8 strings; use grpc://") from None
 
 
-def _member(tensor: Tensor, request: Request) -> Any:
-    """A hosted model takes a member as it is, so it is written as the caller gave it."""
+def _json_value(tensor: Tensor, request: Request) -> Any:
+    """A hosted model gets the JSON unchanged, so its inputs keep the form that the caller gave."""
     array, hints = to_array(tensor), request.options.parameters
-    if not is_open_ended(request.model) or array.shape not in ((), (1,)):
+    if not is_hosted(request.model) or array.shape not in ((), (1,)):
         return array.tolist()
     is_whole = tensor.datatype == BYTES and [t.name for t in request.inputs] == ["request"]
     if is_whole or tensor_parameter("content_type", tensor.name) in hints:
@@ -81,7 +81,7 @@ class EventReader:
         outputs = []
         parameters: dict[str, Any] = {}
         for key, value in document.items():
-            if is_open_ended(self._model) and not _is_regular(value):
+            if is_hosted(self._model) and not _fits_a_tensor(value):
                 value, parameters[tensor_parameter("content_type", key)] = (
                     json.dumps(value),
                     JSON_TYPE,
@@ -91,15 +91,14 @@ class EventReader:
                     outputs.append(_shaped(self._declared[key], value))
             elif key in ("model_name", "model_version"):
                 continue
-            elif is_open_ended(self._model) and not key.startswith("inferlane."):
+            elif is_hosted(self._model) and not key.startswith("inferlane."):
                 outputs.append(from_json(key, datatype_of(np.array(value)) or BYTES, value))
             else:
                 parameters[key] = value
         return Reply(outputs, parameters)
 
 
-def _is_regular(value: Any) -> bool:
-    """Whether a tensor can hold it."""
+def _fits_a_tensor(value: Any) -> bool:
     try:
         kinds = set(map(type, np.array(value, object).flat))
     except ValueError:

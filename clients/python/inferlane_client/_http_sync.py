@@ -46,7 +46,7 @@ class _Loop:
 
         with self._lock:
             if self._is_stopped or self.pid != os.getpid():
-                raise Cancelled("the model has been closed")
+                raise Cancelled("the client has been closed")
             return asyncio.run_coroutine_threadsafe(perform(), self._loop)
 
     def run(self, call: Callable[[], Awaitable[_T]]) -> _T:
@@ -54,7 +54,7 @@ class _Loop:
         try:
             return future.result()
         except concurrent.futures.CancelledError:
-            raise Cancelled("the model has been closed") from None
+            raise Cancelled("the client has been closed") from None
         finally:
             future.cancel()  # after Ctrl-C
 
@@ -78,26 +78,26 @@ class HttpTransport:
         self._loop = _Loop(self._endpoint)
         self._stop = weakref.finalize(self, self._loop.stop)
 
-    def _here(self) -> _Loop:
-        """A forked child, such as a DataLoader's worker, has lost the thread."""
+    def _running_loop(self) -> _Loop:
+        """Starts a new loop in a forked child, such as a DataLoader's worker, which has none."""
         if self._loop.pid != os.getpid() and self._stop.alive:
             self._start()
         return self._loop
 
     def ready_models(self, options: Options) -> list[str]:
-        loop = self._here()
+        loop = self._running_loop()
         return loop.run(lambda: loop.transport.ready_models(options))
 
     def metadata(self, name: str, version: str, options: Options) -> ModelMetadata:
-        loop = self._here()
+        loop = self._running_loop()
         return loop.run(lambda: loop.transport.metadata(name, version, options))
 
     def infer(self, request: Request) -> Reply:
-        loop = self._here()
+        loop = self._running_loop()
         return loop.run(lambda: loop.transport.infer(request))
 
     def stream(self, request: Request) -> Generator[Reply, None, None]:
-        loop = self._here()
+        loop = self._running_loop()
         replies = loop.transport.stream(request)
         try:
             while reply := loop.run(lambda: anext(replies, None)):

@@ -16,13 +16,13 @@ from inferlane_client._messages import (
     Shape,
     Tensor,
     TensorMetadata,
-    is_open_ended,
+    is_hosted,
     tensor_parameter,
 )
 
 
 def is_torch(value: object) -> bool:
-    """Whoever has a tensor has imported torch, so this never has to."""
+    """Does not import torch: a caller who has a torch tensor has already imported it."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -35,7 +35,7 @@ def bind(model: ModelMetadata, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     for name, value in kwargs.items():
         if name in values:
             raise InvalidRequest(f"model {model.name!r} got input {name!r} by position and by name")
-        if name not in names and not is_open_ended(model):
+        if name not in names and not is_hosted(model):
             raise InvalidRequest(f"model {model.name!r} has no input {name!r}; it has {names}")
         values[name] = value
     return {name: value for name, value in values.items() if value is not None}
@@ -46,14 +46,14 @@ def encode(model: ModelMetadata, values: Mapping[str, Any]) -> list[Tensor]:
     tensors = []
     for name, value in values.items():
         try:
-            tensors.append(_encode(name, value, declared.get(name), is_open_ended(model)))
+            tensors.append(_encode(name, value, declared.get(name), is_hosted(model)))
         except (ValueError, TypeError, OverflowError) as error:
             raise InvalidRequest(f"input {name!r} of model {model.name!r}: {error}") from None
     return tensors
 
 
 def hints(values: Mapping[str, Any]) -> dict[str, Parameter]:
-    """Without them, a hosted model would take a list of one for a scalar, and JSON for text."""
+    """Parameters that tell a hosted model a list of one from a scalar, and JSON from text."""
     parameters: dict[str, Parameter] = {}
     for name, value in values.items():
         if _is_document(value):
@@ -63,14 +63,18 @@ def hints(values: Mapping[str, Any]) -> dict[str, Parameter]:
     return parameters
 
 
-def _is_document(value: Any) -> bool:
-    """A dict, or a list of them."""
+def first_element(value: Any) -> Any:
+    """The first thing in nested lists, whose type stands for all the others."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return isinstance(value, dict)
+    return value
 
 
-def _encode(name: str, value: Any, declared: TensorMetadata | None, is_lenient: bool) -> Tensor:
+def _is_document(value: Any) -> bool:
+    return isinstance(first_element(value), dict)
+
+
+def _encode(name: str, value: Any, declared: TensorMetadata | None, takes_any_type: bool) -> Tensor:
     wanted = declared.datatype if declared else None
     if is_torch(value):
         array, datatype = _from_torch(value)
@@ -89,7 +93,7 @@ def _encode(name: str, value: Any, declared: TensorMetadata | None, is_lenient: 
         )
     if datatype is None:
         raise TypeError(f"the protocol has no type for {array.dtype}")
-    if datatype != wanted and not is_lenient:
+    if datatype != wanted and not takes_any_type:
         advice = f"; convert it to {DTYPES[wanted].name}" if wanted in DTYPES else ""
         raise TypeError(f"expected {wanted}, got {datatype}{advice}")
     return to_tensor(name, datatype, array)
@@ -106,10 +110,8 @@ def _from_python(value: Any, wanted: str | None) -> tuple[Array, str | None]:
     """Python's numbers have no width, so they take the model's if they fit in it."""
     if _is_document(value):
         value = json.dumps(value)
-    first = value = bytes(value) if isinstance(value, bytearray) else value
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, str | bytes):
+    value = bytes(value) if isinstance(value, bytearray) else value
+    if isinstance(first_element(value), str | bytes):
         # As objects, since numpy's own strings drop trailing NULs and pad to the longest.
         return np.array(value, object), BYTES
     array = np.array(value)

@@ -1,4 +1,4 @@
-"""Requests and replies, in terms that no transport owns."""
+"""Requests and replies, independent of the transport."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class ModelMetadata(NamedTuple):
     outputs: tuple[TensorMetadata, ...]
 
 
-def is_open_ended(model: ModelMetadata) -> bool:
+def is_hosted(model: ModelMetadata) -> bool:
     """Hosted LitServe and KServe models take and give tensors that their metadata does not list."""
     return model.platform in ("litserve", "kserve")
 
@@ -33,7 +33,7 @@ JSON_TYPE = "application/json"
 
 
 def tensor_parameter(key: str, tensor: str) -> str:
-    """What a hosted model's tensor has beyond its data goes among its message's parameters."""
+    """The key under which a tensor's own parameter travels in a request or a response."""
     return f"inferlane.{key}.{tensor}"
 
 

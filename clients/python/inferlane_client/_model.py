@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from inferlane_client._base import ModelBase, OpenRequests, SequenceBase, has_outputs, only_model
 from inferlane_client._endpoint import Endpoint, Tls
 from inferlane_client._messages import ModelMetadata, Options, Parameter, Reply, Request
-from inferlane_client._outputs import Outputs, Reader
+from inferlane_client._outputs import Outputs, ReplyReader
 
 if TYPE_CHECKING:
     from inferlane_client._grpc_sync import Duplex, GrpcTransport
@@ -96,7 +96,9 @@ class RemoteModel(ModelBase):
         self.close()
 
 
-def _results(replies: Generator[Reply, None, None], reader: Reader) -> Generator[Any, None, None]:
+def _results(
+    replies: Generator[Reply, None, None], reader: ReplyReader
+) -> Generator[Any, None, None]:
     with contextlib.closing(replies):
         for reply in replies:
             if has_outputs(reply):

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from inferlane_client._arrays import BF16, BYTES, Array, to_array
-from inferlane_client._inputs import is_torch
+from inferlane_client._inputs import first_element, is_torch
 from inferlane_client._messages import (
     JSON_TYPE,
     Parameter,
     Reply,
     Request,
     Tensor,
-    is_open_ended,
+    is_hosted,
     tensor_parameter,
 )
 
@@ -43,20 +43,18 @@ class Outputs(tuple[Any, ...]):
         return f"Outputs({self.as_dict()})"
 
 
-class Kind(NamedTuple):
-    """What the inputs were, and so what the outputs become."""
+class InputStyle(NamedTuple):
+    """The Python types of a call's inputs, which decide those of its outputs."""
 
-    device: Any = None  # of the first torch tensor
+    device: Any = None  # the device of the first torch tensor
     strings: type | None = None  # str, bytes or dict, if they came outside an array
-    is_single: bool = False  # no list of strings came
+    is_single: bool = False  # every string came by itself, not in a list
 
     @classmethod
-    def of(cls, values: Iterable[Any]) -> "Kind":
+    def of(cls, values: Iterable[Any]) -> "InputStyle":
         device, strings, is_single = None, None, True
         for value in values:
-            first = value
-            while isinstance(first, list | tuple) and first:
-                first = first[0]
+            first = first_element(value)
             if is_torch(value):
                 device = device or value.device
             elif kinds := [kind for kind in (str, bytes, dict) if isinstance(first, kind)]:
@@ -65,16 +63,16 @@ class Kind(NamedTuple):
         return cls(device, strings, is_single)
 
 
-class Reader:
-    """Reads the replies to one request, whose tensors it does not keep."""
+class ReplyReader:
+    """Reads the replies to one request, without keeping its input tensors alive."""
 
-    def __init__(self, request: Request, kind: Kind) -> None:
+    def __init__(self, request: Request, style: InputStyle) -> None:
         self._shapes = {tensor.name: tensor.shape for tensor in request.model.outputs}
         self._names = request.options.outputs
-        if not self._names and not is_open_ended(request.model):
+        if not self._names and not is_hosted(request.model):
             self._names = tuple(self._shapes)
-        self._kind = kind
-        self._is_hosted = is_open_ended(request.model)
+        self._style = style
+        self._is_hosted = is_hosted(request.model)
 
     def outputs(self, reply: Reply) -> Outputs:
         values = {tensor.name: self._value(tensor, reply) for tensor in reply.outputs}
@@ -96,17 +94,18 @@ class Reader:
             if mark == JSON_TYPE and array.size == 1:
                 return _converted(array.item(), dict)
             return self._strings(tensor.name, array)
-        if self._kind.device is None:
+        if self._style.device is None:
             return array
         torch = sys.modules["torch"]
         dtype = torch.bfloat16 if tensor.datatype == BF16 else None
-        return torch.from_numpy(array).to(device=self._kind.device, dtype=dtype)
+        return torch.from_numpy(array).to(device=self._style.device, dtype=dtype)
 
     def _strings(self, name: str, array: Array) -> Any:
-        kind, declared = self._kind.strings, self._shapes.get(name, array.shape)
+        kind, declared = self._style.strings, self._shapes.get(name, array.shape)
         if kind is None:
             return array
-        if kind is dict and self._is_hosted and name != "response":  # its JSON would be marked
+        if kind is dict and self._is_hosted and name != "response":
+            # A hosted model marks its JSON outputs, so this unmarked one is plain text.
             kind = str
         converted = np.empty(array.size, object)
         for index, element in enumerate(array.flat):
@@ -114,7 +113,7 @@ class Reader:
         # The declared shape decides, so that a list which happens to hold one string stays a list.
         shape = array.shape[:-1] if declared[-1:] == (1,) == array.shape[-1:] else array.shape
         is_one = all(size == 1 for size in (declared[1:] or declared))
-        if self._kind.is_single and is_one and array.size == 1:
+        if self._style.is_single and is_one and array.size == 1:
             return converted[0]
         return converted.reshape(shape if shape else array.shape).tolist()
 

@@ -1,4 +1,4 @@
-"""The flags of `inferlane serve` for TLS and tokens."""
+"""The flags of `inferlane serve` for TLS, tokens and browsers."""
 
 import logging
 import os
@@ -8,8 +8,10 @@ from typing import Any
 
 import click
 
-from inferlane.api import access, tls
 from inferlane.cli.options import Decorator, option, switch
+from inferlane.server.api import access
+from inferlane.server.transports import tls
+from inferlane.server.transports.http.origins import as_origin
 
 _log = logging.getLogger("inferlane")
 
@@ -27,6 +29,13 @@ def _tls_flags(kind: str, name: str) -> list[Decorator]:
     ]
 
 
+def _origins(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> frozenset[str]:
+    try:
+        return frozenset(map(as_origin, given))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 FLAGS = [
     *(flag for kind, name in _PORTS.items() for flag in _tls_flags(kind, name)),
     option(
@@ -41,6 +50,13 @@ FLAGS = [
         help="Tokens for load, unload, shared memory and log settings. "
         "Or set INFERLANE_CONTROL_TOKEN.",
     ),
+    option(
+        "--cors-origin",
+        multiple=True,
+        callback=_origins,
+        metavar="ORIGIN",
+        help="A site whose pages may call the HTTP port, such as https://example.com; repeatable.",
+    ),
 ]
 
 
@@ -51,9 +67,9 @@ def read_access(options: Mapping[str, Any]) -> access.Access | None:
 
 
 def read_tls(options: Mapping[str, Any]) -> dict[str, tls.Tls]:
-    """For each port that has it. Raises StartupError."""
+    """The TLS settings of each port that uses TLS. Raises StartupError."""
     kinds = [kind for kind in _PORTS if options[f"allow_{kind}"]]
-    found = {kind: identity for kind in kinds if (identity := _identity(kind, options))}
+    found = {kind: settings for kind in kinds if (settings := _port_tls(kind, options))}
     for kind in kinds:
         if found and kind not in found:
             advice = f"give --{kind}-use-ssl or --allow-{kind}=false"
@@ -73,11 +89,11 @@ def _tokens(role: str, options: Mapping[str, Any]) -> access.Tokens | None:
     return None if text is None else access.tokens_in_variable(variable, text)
 
 
-def _identity(kind: str, options: Mapping[str, Any]) -> tls.Tls | None:
+def _port_tls(kind: str, options: Mapping[str, Any]) -> tls.Tls | None:
     plain, mutual = options[f"{kind}_use_ssl"], options[f"{kind}_use_ssl_mutual"]
     cert, key, roots = (options[f"{kind}_{f}"] for f in ("server_cert", "server_key", "root_cert"))
     if not (plain or mutual):
-        if plain is None and (cert or key or roots):  # more likely forgotten than meant
+        if plain is None and (cert or key or roots):  # the flag was probably forgotten
             raise click.UsageError(f"the {_PORTS[kind]} certificates need --{kind}-use-ssl")
         return None
     if not (cert and key):

@@ -5,14 +5,15 @@ import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import click
 
-from inferlane.api.log_settings import plain
-from inferlane.checking.findings import Finding, Severity
+from inferlane.cli import serve_flags, transformers_flags
+from inferlane.cli.checking.findings import Finding, Severity
 from inferlane.cli.options import option
-from inferlane.core import hosting
 from inferlane.core.errors import StartupError, printable
+from inferlane.server.observability.log_settings import plain
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.SPEED: "cyan"}
 _NOUNS = {Severity.SPEED: "speed hint"}
@@ -32,7 +33,10 @@ _NOUNS = {Severity.SPEED: "speed hint"}
 @option("--model-config-name", default="")
 @option("--model-class-name", default="")
 @option("--script-args", default="")
-def check(paths: tuple[Path, ...], load: bool, as_json: bool, **options: str) -> None:
+@serve_flags.BACKEND_DIRECTORY
+@transformers_flags.TRUST_REMOTE_CODE
+@transformers_flags.SETTING
+def check(paths: tuple[Path, ...], load: bool, as_json: bool, **options: Any) -> None:
     """Report every problem in a repository, a model's folder or a script, without serving it.
 
     It also points out lost speed. No model's code runs without --load. The exit status is 1 if
@@ -42,20 +46,20 @@ def check(paths: tuple[Path, ...], load: bool, as_json: bool, **options: str) ->
     Example:
       inferlane check models/ --load
     """
-    from inferlane.checking.report import check_models
-    from inferlane.pool.gpus import count_gpus
-    from inferlane.repository.defaults import Hardware
-    from inferlane.repository.repository import Control
-    from inferlane.repository.source import LoadOptions
+    from inferlane.cli.checking.report import check_models
+    from inferlane.server.pool.launch.gpus import count_gpus
+    from inferlane.server.repository.config.defaults import Hardware
+    from inferlane.server.repository.discovery.source import LoadOptions
+    from inferlane.server.repository.repository import Control
 
     settings = LoadOptions(
         Hardware(count_gpus(), cpu_fallback=True),
         renamed=bool(options["model_name"]),
         config_name=options["model_config_name"],
-        hosted_parameters=(
-            (hosting.CLASS_NAME, options["model_class_name"]),
-            (hosting.SCRIPT_ARGUMENTS, options["script_args"]),
-        ),
+        class_name=options["model_class_name"],
+        script_args=options["script_args"],
+        transformers_settings=transformers_flags.read(options),
+        backend_directory=options["backend_directory"],
     )
     try:
         models = check_models(Control(paths, options["model_name"]), settings, load=load)

@@ -23,7 +23,7 @@ FLAGS = [
 
 
 def apply(options: dict[str, Any]) -> None:
-    """Change the defaults that do not suit them."""
+    """Change the defaults of other options to suit --reload and --debug."""
     context = click.get_current_context()
 
     def prefer(name: str, value: object) -> None:
@@ -41,8 +41,8 @@ def apply(options: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def terminal_kept(options: dict[str, Any]) -> Iterator[None]:
-    """A debugger that is killed at its prompt leaves the terminal without echo."""
+def restoring_terminal(options: dict[str, Any]) -> Iterator[None]:
+    """Restores the terminal, since a debugger that is killed at its prompt leaves echo off."""
     try:
         modes = termios.tcgetattr(0) if options["debug"] else None
     except termios.error:

@@ -36,7 +36,7 @@ def graph(remote: Remote, model: str, as_json: bool) -> None:
 
 
 def _config(remote: Remote, model: str) -> "ModelConfig":
-    from inferlane.repository.config_file import CONFIG_NAME, ConfigFile
+    from inferlane.server.repository.config.file import CONFIG_NAME, ConfigFile
 
     name, _, version = model.partition("/")
     if (Path(model) / CONFIG_NAME).exists():
@@ -46,12 +46,12 @@ def _config(remote: Remote, model: str) -> "ModelConfig":
             raise click.ClickException(str(error)) from None
     if "/" in model and not version.isdecimal():
         raise click.ClickException(f"there is no {Path(model) / CONFIG_NAME}")
-    with remote.inquiry() as inquiry:
-        return inquiry.config(name, version)
+    with remote.admin() as admin:
+        return admin.config(name, version)
 
 
 def _nodes_and_edges(config: "ModelConfig") -> dict[str, list[dict[str, str]]]:
-    """Also of an ensemble that is wired wrongly, which is when a drawing is most wanted."""
+    """Works for a wrongly wired ensemble too, since that is when a drawing helps most."""
     nodes: list[dict[str, str]] = []
 
     def node(kind: str, name: str) -> str:

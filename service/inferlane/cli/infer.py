@@ -47,15 +47,24 @@ def infer(
       inferlane infer classify IMAGE=@cat.jpg
     """
     from inferlane.cli import printing, values
+    from inferlane_client import InvalidRequest
 
     given = values.pairs(inputs, "NAME=VALUE")
     settings = {k: values.scalar(v) for k, v in values.pairs(parameters, "KEY=VALUE").items()}
     with remote.model(model) as served:
         tensors = {name: values.read(name, text, served.metadata) for name, text in given.items()}
-        for response in _call(
-            served.options(parameters=settings, outputs=outputs or None), tensors
-        ):
-            click.echo(printing.as_json(response) if as_json else printing.as_text(response))
+        configured = served.options(parameters=settings, outputs=outputs or None)
+
+        def show(inputs: Mapping[str, Any]) -> None:
+            for response in _call(configured, inputs):
+                click.echo(printing.as_json(response) if as_json else printing.as_text(response))
+
+        try:
+            show(tensors)
+        except InvalidRequest as error:
+            if not (texts := values.refused_as_not_text(str(error), given)):
+                raise
+            show(tensors | texts)  # the first call was refused before the model ran
 
 
 def _call(model: "RemoteModel", inputs: Mapping[str, Any]) -> Iterator["Outputs"]:

@@ -44,33 +44,33 @@ def models(
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    with remote.inquiry() as inquiry, contextlib.suppress(KeyboardInterrupt):
-        source = overview.Overview(inquiry, names)
-        looks = _looks(source, interval) if watch else iter([source.look()])
+    with remote.admin() as admin, contextlib.suppress(KeyboardInterrupt):
+        source = overview.Overview(admin, names)
+        polls = _keep_polling(source, interval) if watch else iter([source.poll()])
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
-                for look in looks:
+                for rows in polls:
                     live.update(
-                        look if isinstance(look, str) else overview.draw(look), refresh=True
+                        rows if isinstance(rows, str) else overview.draw(rows), refresh=True
                     )
             return
-        for look in looks:
-            if isinstance(look, str):
-                click.echo(look, err=True)
+        for rows in polls:
+            if isinstance(rows, str):
+                click.echo(rows, err=True)
             elif as_json:
-                click.echo(json.dumps(look))
+                click.echo(json.dumps(rows))
             else:
-                console.print(overview.draw(look))
+                console.print(overview.draw(rows))
 
 
-def _looks(source: "Overview", interval: float) -> Iterator["list[Row] | str"]:
-    """A server that was there at first may be restarting, so the watch goes on."""
+def _keep_polling(source: "Overview", interval: float) -> Iterator["list[Row] | str"]:
+    """Only the first poll must succeed: later on, the server may just be restarting."""
     from inferlane_client import DeadlineExceeded, Unavailable
 
-    yield source.look()
+    yield source.poll()
     while True:
         time.sleep(interval)
         try:
-            yield source.look()
+            yield source.poll()
         except (Unavailable, DeadlineExceeded):
             yield "The server does not answer."

@@ -9,16 +9,20 @@ import click
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
+_TEXT = "TEXT='hello there'"
+# The kinds whose `train.py` writes the model's file, each with a sample input.
+_TRAINED = {"forest": "input__0='[[0.9, 0.8]]'", "tensorflow": "x='[[1, 2]]'"}
 
 
 @click.command()
 @click.argument("path", metavar="[REPOSITORY/]NAME", type=click.Path(path_type=Path))
 @click.option(
     "--kind",
-    type=click.Choice(["plain", "streaming", "ensemble"]),
+    type=click.Choice(["plain", "streaming", "ensemble", "forest", "tensorflow", "backend"]),
     default="plain",
     show_default=True,
-    help="One response to a request, many, or a pipeline of two models.",
+    help="A Python model with one response or many, a pipeline of two models, an XGBoost "
+    "model, a SavedModel, or a model with a backend script of its own.",
 )
 def new(path: Path, kind: str) -> None:
     """Write a working model, with its config and a test.
@@ -43,13 +47,16 @@ def new(path: Path, kind: str) -> None:
         except OSError as error:
             raise click.ClickException(f"cannot write {file}: {error.strerror}") from None
         click.echo(f"wrote {file}")
-    # The working folder may hold much else, and an ensemble is served with its members.
+    # Avoid serving the working folder, which may hold much else. An ensemble needs its members.
     served = path if repository == Path() and kind != "ensemble" else repository
-    click.echo(
-        f"\nNext:\n  pytest {shlex.quote(str(path))}\n"
-        f"  inferlane serve {shlex.quote(str(served))} --reload\n"
-        f"  inferlane infer {name} TEXT='hello there'"
-    )
+    flags = ["--backend-directory", str(path / "backends")] if kind == "backend" else []
+    commands = [
+        *([["python", str(path / "train.py")]] if kind in _TRAINED else []),
+        ["pytest", str(path)],
+        ["inferlane", "serve", str(served), *flags, "--reload"],
+    ]
+    click.echo("\nNext:" + "".join(f"\n  {shlex.join(command)}" for command in commands))
+    click.echo(f"  inferlane infer {name} {_TRAINED.get(kind, _TEXT)}")
 
 
 def _render(kind: str, name: str) -> dict[Path, str]:

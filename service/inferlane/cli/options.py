@@ -1,4 +1,4 @@
-"""Teaches click the ways in which `tritonserver` is given its options."""
+"""Makes click accept options in the forms that `tritonserver` accepts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ class Command(click.Command):
                 words += [word, *(later for later, _ in rest)]
                 break
             name, equals, value = word.partition("=")
-            name = _spelled_out(name, options)
+            name = _full_name(name, options)
             # A switch takes the next word only if that is a boolean, so that PATH may follow it.
             is_switch = name in options and options[name].metavar == _SWITCH
             if is_switch and not equals and following.lower() not in _BOOLEANS:
@@ -48,8 +48,8 @@ def switch(name: str, **settings: Any) -> Decorator:
     return option(name, metavar=_SWITCH, **{"type": click.BOOL, **settings})
 
 
-def _spelled_out(name: str, options: dict[str, click.Parameter]) -> str:
-    """Triton takes any start of a flag that fits no other, and `--model-repo` is in wide use."""
+def _full_name(name: str, options: dict[str, click.Parameter]) -> str:
+    """Triton accepts any unambiguous prefix of a flag, and `--model-repo` is in wide use."""
     if name in options or not name.startswith("--"):
         return name
     fits = [full for full in options if full.startswith(name)]

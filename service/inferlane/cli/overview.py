@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from rich import box
@@ -11,60 +11,61 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from inferlane.api.log_settings import plain
-from inferlane.cli.inquiry import Inquiry
 from inferlane.core.errors import suggestion
 from inferlane.core.spec import show
-from inferlane_client import InvalidRequest, NotFound
-from inferlane_protocol import inference_pb2 as pb
+from inferlane.server.observability.log_settings import plain
+from inferlane_client import AdminClient, InvalidRequest, ModelStatus, NotFound
 
 Row: TypeAlias = dict[str, Any]
-_Totals: TypeAlias = Counter[str | int]  # a number is a batch size
+_Totals: TypeAlias = Counter[str | int]  # an int key is a batch size, and counts such batches
 
 
 class Overview:
-    """Means and batch sizes are those since the last look, or since the load at the first."""
+    """Polls a server. Means and batch sizes cover the time since the previous poll, if any."""
 
-    def __init__(self, inquiry: Inquiry, names: Sequence[str]) -> None:
-        self._inquiry = inquiry
+    def __init__(self, admin: AdminClient, names: Sequence[str]) -> None:
+        self._admin = admin
         self._names = names
-        self._before: dict[tuple[str, str], tuple[float, _Totals]] = {}
-        self._has_looked = False
+        self._previous: dict[tuple[str, str], tuple[float, _Totals]] = {}
+        self._has_polled = False
 
-    def look(self) -> list[Row]:
-        index = self._inquiry.index()
+    def poll(self) -> list[Row]:
+        index = self._admin.index()
         known = {model.name for model in index}
-        for name in () if self._has_looked else self._names:
+        for name in () if self._has_polled else self._names:
             if name not in known:
                 raise NotFound(f"the server has no model '{name}'{suggestion(name, known)}")
-        self._has_looked = True
+        self._has_polled = True
         return [self._row(model) for model in index if model.name in (self._names or known)]
 
-    def _row(self, model: pb.RepositoryIndexResponse.ModelIndex) -> Row:
+    def _row(self, model: ModelStatus) -> Row:
         name, version = model.name, model.version
         row: Row = {"name": name, "version": version, "state": model.state, "reason": model.reason}
         if model.state == "READY":
             with contextlib.suppress(NotFound, InvalidRequest):  # it was unloaded meanwhile
-                metadata = self._inquiry.metadata(name, version)
-                config = self._inquiry.config(name, version)
+                metadata = self._admin.metadata(name, version)
+                config = self._admin.config(name, version)
                 row |= {
                     "platform": metadata.platform,
                     "streams": config.model_transaction_policy.decoupled,
-                    "inputs": _tensors(metadata.inputs),
-                    "outputs": _tensors(metadata.outputs),
+                    "inputs": [tensor._asdict() for tensor in metadata.inputs],
+                    "outputs": [tensor._asdict() for tensor in metadata.outputs],
                     **self._figures(name, version),
                 }
         return row
 
     def _figures(self, name: str, version: str) -> Row:
-        statistics, waiting = self._inquiry.statistics(name, version)
-        now, totals = time.monotonic(), _totals(statistics)
-        then, before = self._before.get((name, version), (None, Counter()))
-        self._before[name, version] = (now, totals)
-        recent = totals - before if totals >= before else totals  # or its counts began again
+        statistics = self._admin.statistics(name, version)
+        now = time.monotonic()
+        totals: _Totals = Counter(dict(statistics.batch_counts.items()))
+        totals["requests"], totals["failures"] = statistics.success_count, statistics.failure_count
+        totals["ns"], totals["queue_ns"] = statistics.success_ns, statistics.queue_ns
+        then, before = self._previous.get((name, version), (None, Counter()))
+        self._previous[name, version] = (now, totals)
+        recent = totals - before if totals >= before else totals  # the totals began again
         count = recent["requests"]
         return {
-            "waiting": waiting,
+            "waiting": statistics.waiting,
             "requests": totals["requests"],
             "failures": totals["failures"],
             "requests_per_second": then and round(count / (now - then), 1),
@@ -72,24 +73,6 @@ class Overview:
             "queue_ms": round(recent["queue_ns"] / count / 1e6, 3) if count else None,
             "batch_sizes": {size: n for size, n in recent.items() if isinstance(size, int)},
         }
-
-
-def _totals(statistics: pb.ModelStatistics) -> _Totals:
-    requests = statistics.inference_stats
-    totals: _Totals = Counter(
-        {
-            "requests": requests.success.count,
-            "failures": requests.fail.count,
-            "ns": requests.success.ns,
-            "queue_ns": requests.queue.ns,
-        }
-    )
-    totals.update({each.batch_size: each.compute_infer.count for each in statistics.batch_stats})
-    return totals
-
-
-def _tensors(tensors: Iterable[pb.ModelMetadataResponse.TensorMetadata]) -> list[Row]:
-    return [{"name": t.name, "datatype": t.datatype, "shape": list(t.shape)} for t in tensors]
 
 
 def draw(rows: list[Row]) -> Group:

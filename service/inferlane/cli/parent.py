@@ -4,10 +4,6 @@ import json
 import os
 import signal
 import threading
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from inferlane.app import Server
 
 
 def stop_with(parent_fd: int) -> None:
@@ -22,6 +18,5 @@ def stop_with(parent_fd: int) -> None:
     threading.Thread(target=wait, name="parent", daemon=True).start()
 
 
-def report_ports(parent_fd: int, server: "Server") -> None:
-    addresses = [str(address or "") for address in (server.grpc, server.http, server.metrics)]
-    os.write(parent_fd, json.dumps(addresses).encode() + b"\n")
+def report_ports(parent_fd: int, *addresses: object) -> None:
+    os.write(parent_fd, json.dumps([str(each or "") for each in addresses]).encode() + b"\n")

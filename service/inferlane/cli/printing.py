@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from inferlane.api.log_settings import plain
+from inferlane.server.observability.log_settings import plain
 from inferlane_client import Outputs
 
-# An ensemble sets the first three on every response, and the last are the client's own marks.
-_ROUTINE = ("sequence_id", "sequence_start", "sequence_end", "inferlane.")
+# Not worth printing: an ensemble sets the first three on every response, and the rest are internal.
+_HIDDEN_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "inferlane.")
 
 
 def as_json(response: Outputs) -> str:
-    outputs = {name: _plain(value) for name, value in _present(response).items()}
-    return json.dumps({"outputs": outputs, "parameters": _plain(dict(response.parameters))})
+    outputs = {name: _jsonable(value) for name, value in _present(response).items()}
+    return json.dumps({"outputs": outputs, "parameters": _jsonable(dict(response.parameters))})
 
 
 def as_text(response: Outputs) -> str:
@@ -24,7 +24,7 @@ def as_text(response: Outputs) -> str:
     lines += [
         f"({key} = {json.dumps(value, ensure_ascii=False)})"
         for key, value in response.parameters.items()
-        if not key.startswith(_ROUTINE)
+        if not key.startswith(_HIDDEN_PARAMETERS)
     ]
     return "\n".join(map(plain, "\n".join(lines).split("\n")))
 
@@ -35,21 +35,21 @@ def _present(response: Outputs) -> dict[str, Any]:
 
 def _line(name: str, value: Any) -> str:
     if not isinstance(value, np.ndarray) or value.dtype == object:
-        return f"{name}: {json.dumps(_plain(value, is_short=True), ensure_ascii=False)}"
+        return f"{name}: {json.dumps(_jsonable(value, is_short=True), ensure_ascii=False)}"
     body = np.array2string(value, 100, separator=", ", threshold=200)
     gap = "\n" if "\n" in body else " "
     return f"{name} ({value.dtype}, {'x'.join(map(str, value.shape)) or 'scalar'}):{gap}{body}"
 
 
-def _plain(value: Any, is_short: bool = False) -> Any:
-    """What strict JSON can hold."""
+def _jsonable(value: Any, is_short: bool = False) -> Any:
+    """Converts arrays, bytes, NaN and infinity, which strict JSON cannot hold."""
     if isinstance(value, np.ndarray):
         # By way of text, so that a float32 0.1 is not 0.10000000149011612.
         value = (value.astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
     if isinstance(value, list):
-        return [_plain(item, is_short) for item in value]
+        return [_jsonable(item, is_short) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item, is_short) for key, item in value.items()}
+        return {key: _jsonable(item, is_short) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, bytes):

@@ -1,20 +1,18 @@
 """What the commands that call a server share: its options, and the connection."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import click
 
-from inferlane.api.log_settings import plain
 from inferlane.cli.options import option
+from inferlane.server.observability.log_settings import plain
 
 if TYPE_CHECKING:
-    from inferlane.cli.inquiry import Inquiry
-    from inferlane_client import RemoteModel, Tls
+    from inferlane_client import AdminClient, RemoteModel, Tls
 
 _PEM = click.Path(exists=True, dir_okay=False)
 _OPTIONS = (
@@ -35,7 +33,7 @@ _OPTIONS = (
     option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for each call."),
 )
 _TLS_KEYS = ("ca_file", "cert_file", "key_file", "server_name")
-_INQUIRY_SECONDS = 10.0
+_ADMIN_TIMEOUT_SECONDS = 10.0
 _NO_ID = "[request id: <id_unknown>] "
 
 
@@ -52,11 +50,14 @@ class Remote:
         url = f"{self.url}/{quote(name)}"
         return RemoteModel(url, timeout=self.timeout, token=self.token, tls=self.tls)
 
-    def inquiry(self) -> "contextlib.closing[Inquiry]":
-        from inferlane.cli.inquiry import Inquiry
+    def admin(self) -> "AdminClient":
+        from inferlane_client import AdminClient
 
-        timeout = self.timeout or _INQUIRY_SECONDS
-        return contextlib.closing(Inquiry(self.url, timeout, self.token, self.tls))
+        if self.url.lower().startswith(("http://", "https://")):
+            raise click.ClickException(f"this command needs the server's gRPC port, got {self.url}")
+        url = "/".join(self.url.split("/")[:3])  # a model's URL stands for its server
+        timeout = self.timeout or _ADMIN_TIMEOUT_SECONDS
+        return AdminClient(url, timeout=timeout, token=self.token, tls=self.tls)
 
 
 def calls_a_server(command: Callable[..., None]) -> Callable[..., None]:
@@ -64,29 +65,22 @@ def calls_a_server(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def call(url: str, token: str | None, timeout: float | None, **options: Any) -> None:
-        from inferlane_client import Tls  # late, like numpy and grpc, so that --help is quick
+        # Imported late, like numpy and grpc, so that --help is quick.
+        from inferlane_client import RemoteError, Tls, Unavailable
 
         settings = {key: options.pop(key) for key in _TLS_KEYS}
         is_secure = any(settings.values())
         if "://" not in url:
             url = f"{'grpcs' if is_secure else 'grpc'}://{url}"
-        with _explained(url):
+        try:
             tls = Tls(**settings) if is_secure else None
             command(Remote(url.rstrip("/"), token, timeout, tls), **options)
+        except RemoteError as error:
+            text = "\n".join(map(plain, str(error).replace(_NO_ID, "").split("\n")))
+            if isinstance(error, Unavailable) and "connect" in text.lower():
+                text = f"cannot reach {url}; is the server running? --url names another\n({text})"
+            raise click.ClickException(text) from None
 
     for declare in reversed(_OPTIONS):
         call = declare(call)  # type: ignore[assignment]
     return call
-
-
-@contextlib.contextmanager
-def _explained(url: str) -> Iterator[None]:
-    from inferlane_client import RemoteError, Unavailable
-
-    try:
-        yield
-    except RemoteError as error:
-        text = "\n".join(map(plain, str(error).replace(_NO_ID, "").split("\n")))
-        if isinstance(error, Unavailable) and "connect" in text.lower():
-            text = f"cannot reach {url}; is the server running? --url names another\n({text})"
-        raise click.ClickException(text) from None

@@ -6,9 +6,17 @@ from pathlib import Path
 
 import click
 
-from inferlane.cli import access_flags, development_flags, mesh_flags, triton_flags
+from inferlane.cli import (
+    access_flags,
+    development_flags,
+    on_demand_flags,
+    proxy_flags,
+    transformers_flags,
+    triton_flags,
+)
 from inferlane.cli.options import Decorator, option, switch
-from inferlane.cli.sources import Source
+from inferlane.cli.sources import PathOrUrl
+from inferlane.core.spec import DEFAULT_BACKEND_DIRECTORY, Timeouts
 
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(min=0)
@@ -31,7 +39,7 @@ def _pattern(
 ) -> re.Pattern[str] | None:
     if not text:
         return None
-    try:  # Python has no global form of Triton's switch
+    try:  # Triton's (?-i) prefix turns off case folding, but Python's re rejects it
         if text.startswith("(?-i)"):
             return re.compile(text.removeprefix("(?-i)"))
         return re.compile(text, re.IGNORECASE)
@@ -59,13 +67,19 @@ def _port_flags(kind: str, name: str, port: int) -> list[Decorator]:
     ]
 
 
+BACKEND_DIRECTORY = option(
+    "--backend-directory",
+    type=click.Path(path_type=Path),
+    default=DEFAULT_BACKEND_DIRECTORY,
+    help='The folder in which `backend: "x"` finds the script x/model.py.',
+)
 _MODELS = [
     option(
         "--model-repository",
         "--model-store",
         "model_repository",
         multiple=True,
-        type=Source(),
+        type=PathOrUrl(),
         help="A repository to serve, like PATH. May be repeated.",
     ),
     option(
@@ -76,12 +90,17 @@ _MODELS = [
     option("--model-name", help="The name of a lone model, in place of its folder's or file's."),
     option("--model-class-name", default="", help="The class to serve, if a file has several."),
     option("--script-args", default="", help="The command line of a LitServe or KServe script."),
+    BACKEND_DIRECTORY,
+    transformers_flags.TRUST_REMOTE_CODE,
+    transformers_flags.SETTING,
     option(
         "--model-control-mode",
-        type=click.Choice(["none", "explicit", "poll"], case_sensitive=False),
+        type=click.Choice(["none", "explicit", "poll", "on-demand"], case_sensitive=False),
         default="none",
-        help="Load every model at the start, those that clients ask for, or follow the repository.",
+        help="Load every model at the start, load those that clients ask for, follow the "
+        "repository, or load each model on its first request.",
     ),
+    *on_demand_flags.FLAGS,
     option(
         "--load-model",
         multiple=True,
@@ -108,6 +127,16 @@ _MODELS = [
         "--cpu-fallback",
         default=False,
         help="Run KIND_GPU instances on the CPU if there is no GPU.",
+    ),
+    switch(
+        "--fork-workers",
+        default=True,
+        help="Fork workers from a process that has already imported packages such as torch.",
+    ),
+    switch(
+        "--cuda-ipc",
+        default=False,
+        help="Pass tensors between the workers of one GPU without a copy to the host.",
     ),
     switch(
         "--disable-auto-complete-config",
@@ -138,8 +167,22 @@ _NETWORK = [
     *_port_flags("grpc", "gRPC", 8001),
     *_port_flags("http", "HTTP", 8000),
     *_port_flags("metrics", "Prometheus", 8002),
+    option(
+        "--front-ends",
+        type=click.IntRange(1, 64),
+        default=1,
+        metavar="N",
+        help="Processes that share the gRPC and HTTP ports, for when one core cannot keep up.",
+    ),
     switch("--allow-cpu-metrics", default=True, help="Report the machine's CPU and memory."),
-    switch("--allow-client-shm", default=False, help="Let clients register system shared memory."),
+    switch("--allow-gpu-metrics", default=False, help="Report the GPUs' load, memory and power."),
+    option(
+        "--metrics-interval-ms",
+        type=click.IntRange(10, 3_600_000, clamp=True),
+        default=2000,
+        help="How often the GPUs' metrics are read.",
+    ),
+    switch("--allow-client-shm", default=False, help="Let clients register shared memory."),
     *(
         option(
             f"--{kind}-header-forward-pattern",
@@ -163,6 +206,18 @@ _NETWORK = [
         type=_SECONDS,
         default=60,
         help="Cancel a stream that keeps a model waiting and is not read this long; 0 never does.",
+    ),
+    option(
+        "--load-timeout-secs",
+        type=_SECONDS,
+        default=Timeouts().load,
+        help="Fail a load if a step of it, such as initialize, takes this long; 0 never does.",
+    ),
+    option(
+        "--finalize-timeout-secs",
+        type=_SECONDS,
+        help="Kill a model whose finalize takes this long; 0 never does. [default: 30, or "
+        "--exit-timeout-secs if that is longer]",
     ),
 ]
 _LOG = [
@@ -198,7 +253,7 @@ def declare(command: Callable[..., None]) -> Callable[..., None]:
         _MODELS,
         _NETWORK,
         access_flags.FLAGS,
-        mesh_flags.FLAGS,
+        proxy_flags.FLAGS,
         _LOG,
     )
     for flag in reversed([flag for group in groups for flag in group]):

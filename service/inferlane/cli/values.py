@@ -1,4 +1,4 @@
-"""Reads the values of `inferlane infer`, in the light of the input that each is for."""
+"""Parses the NAME=VALUE arguments of `inferlane infer`, by the type of each input."""
 
 import io
 import json
@@ -13,8 +13,8 @@ import numpy as np
 from inferlane.cli import images
 from inferlane.core.datatypes import BF16, BYTES, STORAGE
 from inferlane.core.errors import suggestion
-from inferlane.core.hosting import HOSTED
 from inferlane.core.request import Parameter
+from inferlane.server.repository.config.hosted import HOSTED
 from inferlane_client import ModelMetadata, TensorMetadata
 
 
@@ -45,12 +45,28 @@ def read(name: str, text: str, model: ModelMetadata) -> Any:
     try:
         if text.startswith("@") and not text.startswith("@@"):
             return _from_file(Path(text[1:]), tensor)
-        return _from_text(text.removeprefix("@"), tensor)
+        value = _from_text(text.removeprefix("@"), tensor)
+        # A hosted model's BYTES input may hold JSON, so a list or an object stays one.
+        is_scalar = value is None or isinstance(value, int | float)
+        is_string = name in declared and declared[name].datatype == BYTES
+        return text if is_scalar and is_string else value
     except OSError as error:
         problem = f"cannot read {text[1:]}: {error.strerror or error}"
     except (ValueError, EOFError, RecursionError) as error:
         problem = str(error)
     raise click.ClickException(f"input '{name}': {problem}")
+
+
+def refused_as_not_text(refusal: str, given: dict[str, str]) -> dict[str, str]:
+    """The values that were read as JSON, where a hosted model's pydantic field is a string.
+
+    Metadata has BYTES both for such a field and for one that takes any JSON.
+    """
+    return {
+        name: text
+        for name, text in given.items()
+        if f'"type":"string_type","loc":["body","{name}"]' in refusal and not text.startswith("@")
+    }
 
 
 def _from_text(text: str, tensor: TensorMetadata | None) -> Any:
@@ -86,7 +102,7 @@ def _from_file(path: Path, tensor: TensorMetadata | None) -> Any:
 
 
 def _fitted(array: np.ndarray[Any, Any], tensor: TensorMetadata) -> np.ndarray[Any, Any]:
-    """With the batch axis, and in the model's type unless that would change whole numbers."""
+    """Adds a missing batch axis and casts to the input's type. An integer cast must be exact."""
     if array.ndim == len(tensor.shape) - 1:
         array = array[None]
     if tensor.datatype == BYTES or array.dtype.kind not in "biuf":

@@ -3,7 +3,12 @@
 import ctypes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_HBLKHD, _UORDBLKS = 4, 7  # the bytes in mapped blocks, and in all others
 _LIBC = ctypes.CDLL(None)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
 
 
 def keep_large_blocks(*, for_all_threads: bool = False) -> None:
@@ -19,3 +24,12 @@ def keep_large_blocks(*, for_all_threads: bool = False) -> None:
 def give_back_free_blocks() -> None:
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
+
+
+def bytes_in_use() -> int:
+    """Of the heap, for all threads. Always 0 without glibc 2.33 or later."""
+    if not (mallinfo := getattr(_LIBC, "mallinfo2", None)):
+        return 0
+    mallinfo.restype = _MallocInfo
+    fields = mallinfo().fields
+    return int(fields[_HBLKHD] + fields[_UORDBLKS])

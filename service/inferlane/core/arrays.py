@@ -1,15 +1,20 @@
 """Tensor contents as a worker holds them: in host memory or on a device."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from types import SimpleNamespace
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferlane.core import strings
 from inferlane.core.datatypes import BYTES, STORAGE
+from inferlane.core.request import TensorParameters
 from inferlane.core.spec import Shape
+
+T = TypeVar("T")
 
 
 class Event(Protocol):
@@ -24,6 +29,8 @@ class HostArray:
     datatype: str
     values: NDArray[Any]  # C-contiguous
     shared: bool = False  # somebody else reads this memory
+    # Sent with an output. An input's stay with its task, so that an echo does not return them.
+    parameters: TensorParameters = ()
 
     @property
     def shape(self) -> Shape:
@@ -50,9 +57,10 @@ class DeviceArray:
     shape: Shape  # C-contiguous
     address: int
     device_id: int
-    owner: object  # the memory is freed when this is
+    owner: object  # keeps the memory alive
     ready: Event | None = None  # readers on any stream must wait for it
     shared: bool = False
+    parameters: TensorParameters = ()
 
     @property
     def nbytes(self) -> int:
@@ -70,18 +78,19 @@ class DeviceArray:
 Array: TypeAlias = HostArray | DeviceArray
 
 
-class _Memory:
-    """Presents an address to numpy as writable, and keeps its owner alive."""
+@dataclass(slots=True, repr=False)
+class Lease(Generic[T]):
+    """The owner of borrowed memory. It calls `release(buffer)` when its last user drops it."""
 
-    __slots__ = ("__array_interface__", "_owner")
+    buffer: T
+    release: Callable[[T], None]
 
-    def __init__(self, interface: dict[str, object], owner: object) -> None:
-        self.__array_interface__ = interface
-        self._owner = owner
+    def __del__(self) -> None:
+        self.release(self.buffer)
 
 
 def view_memory(address: int, datatype: str, shape: Shape, owner: object) -> NDArray[Any]:
-    """An array over existing memory. `owner` lives until the last view of it is gone."""
+    """A writable array over existing memory. `owner` lives until the last view of it is gone."""
     if 0 in shape:  # its address may be null
         return np.empty(shape, STORAGE[datatype])
     interface = {
@@ -90,7 +99,7 @@ def view_memory(address: int, datatype: str, shape: Shape, owner: object) -> NDA
         "shape": shape,
         "typestr": STORAGE[datatype].str,
     }
-    return np.asarray(_Memory(interface, owner))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def from_bytes(datatype: str, shape: Shape, data: bytes) -> NDArray[Any]:

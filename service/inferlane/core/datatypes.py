@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 BYTES = "BYTES"
 BF16 = "BF16"
@@ -38,6 +39,11 @@ def from_dtype(dtype: np.dtype[Any]) -> str | None:
     if dtype.kind == "S":
         return BYTES
     return BF16 if dtype.name == "bfloat16" else None
+
+
+def widen_bf16(datatype: str, values: NDArray[Any]) -> NDArray[Any]:
+    """BF16 bits as float32, which numpy can compute with. Other datatypes pass unchanged."""
+    return (values.astype(np.uint32) << 16).view(np.float32) if datatype == BF16 else values
 
 
 def from_config_name(name: str) -> str:

@@ -7,6 +7,7 @@ the memory, which is why a device address can pass through it.
 
 import ctypes
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -124,13 +125,11 @@ def adopt(capsule: object) -> Array:
     return HostArray(datatype, view_memory(address, datatype, shape, owner))
 
 
+@dataclass(slots=True, repr=False)
 class _Opaque:
     """Hides an array from `repr`, which would read a device address as host memory."""
 
-    __slots__ = ("_array",)
-
-    def __init__(self, array: object) -> None:
-        self._array = array
+    array: object
 
 
 def _header(capsule: object) -> _Header:

@@ -6,10 +6,13 @@ from typing import Any
 
 from inferlane.core.errors import invalid
 
-# Identity tells the word Infinity from a number such as 1e999, which Python also reads as that.
+# Python reads both Infinity and 1e999 as inf. Only the word gives one of these very objects.
 CONSTANTS = {"NaN": float("nan"), "Infinity": float("inf"), "-Infinity": -math.inf}
 
-# An empty one takes 3 bytes to send and 64 to hold.
+_FAILED = "failed to parse the request JSON buffer"
+TOO_DEEP = f"{_FAILED}: it is nested too deeply"
+
+# An empty array or object takes 3 bytes to send and 64 to hold.
 _MAX_CONTAINERS = 1 << 23
 _KINDS = {
     dict: "an object",
@@ -36,15 +39,20 @@ _decode = json.JSONDecoder(parse_constant=CONSTANTS.__getitem__, object_pairs_ho
 
 def parse(data: bytes) -> Any:
     """Raises InferenceError. Files that were saved with a BOM or as UTF-16 are read too."""
+    check_containers(data)
     try:
-        if len(data) > _MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
-            raise ValueError(f"it has more than {_MAX_CONTAINERS} arrays and objects")
         return _decode(data.decode(json.detect_encoding(data)))
     except RecursionError:
-        cause = "it is nested too deeply"
+        raise invalid(TOO_DEEP) from None
     except ValueError as error:
         cause = str(error).partition("; use sys.")[0] if data.strip() else "it is empty"
-    raise invalid(f"failed to parse the request JSON buffer: {cause}")
+    raise invalid(f"{_FAILED}: {cause}")
+
+
+def check_containers(data: bytes) -> None:
+    """Raises InferenceError if there are too many to hold."""
+    if len(data) > _MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
+        raise invalid(f"{_FAILED}: it has more than {_MAX_CONTAINERS} arrays and objects")
 
 
 def overflowed(value: object) -> bool:

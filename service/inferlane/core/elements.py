@@ -1,4 +1,4 @@
-"""Between a tensor's bytes and its elements as JSON holds them."""
+"""Converts between a tensor's bytes and its elements as JSON values."""
 
 import itertools
 import math
@@ -8,33 +8,49 @@ from typing import Any
 import numpy as np
 
 from inferlane.core import strings
-from inferlane.core.datatypes import BF16, BYTES, STORAGE
+from inferlane.core.datatypes import BF16, BYTES, STORAGE, widen_bf16
 from inferlane.core.documents import overflowed, shown
 from inferlane.core.spec import Shape
 
 _FORMATS = dict(zip(STORAGE, "?BHIQbhiqefd", strict=False))
 MAX_RANK = 64
+_TOO_DEEP = f"it is nested more than {MAX_RANK} deep"
+# Triton's phrases, which clients match.
+NOT_A_STRING = "attempt to access JSON non-string as string"
+_NOT_A_BOOL = "attempt to access JSON non-boolean as boolean"
 
 
 def flatten(data: list[Any]) -> tuple[list[Any], Shape | None]:
     """The elements in order, and the shape of their nesting if it is regular."""
     shape: Shape | None = (len(data),)
-    for _ in range(MAX_RANK):
+    for depth in range(1, MAX_RANK + 1):
         kinds = set(map(type, data))
         if list not in kinds:
             return data, shape
         if len(kinds) > 1:
-            data, shape = [item if type(item) is list else [item] for item in data], None
-        elif shape:
+            return _gather(data, depth, []), None
+        if shape:
             shape = (*shape, len(data[0])) if len(set(map(len, data))) == 1 else None
         data = list(itertools.chain.from_iterable(data))
-    raise ValueError(f"it is nested more than {MAX_RANK} deep")
+    raise ValueError(_TOO_DEEP)
+
+
+def _gather(data: list[Any], depth: int, found: list[Any]) -> list[Any]:
+    """Visits each element once. Level by level, one deep list would cost 64 passes over all."""
+    if depth > MAX_RANK:
+        raise ValueError(_TOO_DEEP)
+    for item in data:
+        if type(item) is list:
+            _gather(item, depth + 1, found)
+        else:
+            found.append(item)
+    return found
 
 
 def pack(datatype: str, elements: list[Any]) -> bytes:
     """Raises ValueError if one of them is not of the datatype, or outside its range."""
     if datatype == BYTES:
-        _require(elements, {str}, "strings")
+        _require(elements, {str}, "strings", NOT_A_STRING)
         try:
             return strings.pack(elements)
         except UnicodeEncodeError:
@@ -45,8 +61,10 @@ def pack(datatype: str, elements: list[Any]) -> bytes:
     kind, code = STORAGE[datatype].kind, _FORMATS[datatype]
     if kind == "f":
         _require(elements, {int, float}, "numbers")
+    elif kind == "b":
+        _require(elements, {bool}, "true or false", _NOT_A_BOOL)
     else:
-        _require(elements, *(({bool}, "true or false") if kind == "b" else ({int}, "integers")))
+        _require(elements, {int}, "integers")
     try:
         data = struct.pack(f"<{len(elements)}{code}", *elements)
         if kind != "f" or math.isfinite(sum(elements)):
@@ -61,20 +79,17 @@ def pack(datatype: str, elements: list[Any]) -> bytes:
 
 
 def unpack(datatype: str, data: bytes | memoryview) -> list[Any]:
-    """Flat. Raises UnicodeDecodeError for BYTES that are not text."""
+    """A flat list. Raises UnicodeDecodeError for BYTES that are not text."""
     if datatype == BYTES:
         return [element.decode() for element in strings.unpack(bytes(data))]
-    values = np.frombuffer(data, STORAGE[datatype])
-    if datatype == BF16:
-        values = (values.astype(np.uint32) << 16).view(np.float32)
-    elements: list[Any] = values.tolist()
+    elements: list[Any] = widen_bf16(datatype, np.frombuffer(data, STORAGE[datatype])).tolist()
     return elements
 
 
-def _require(elements: list[Any], kinds: set[type], name: str) -> None:
+def _require(elements: list[Any], kinds: set[type], name: str, phrase: str = "") -> None:
     if not kinds.issuperset(map(type, elements)):
         stray = next(element for element in elements if type(element) not in kinds)
-        raise ValueError(f"expected {name}, got {shown(stray)}")
+        raise ValueError(f"expected {name}, got {shown(stray)}" + (phrase and f" ({phrase})"))
 
 
 def _fits(code: str, element: float) -> bool:

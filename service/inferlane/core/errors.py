@@ -45,6 +45,10 @@ class InferenceError(Exception):
         return InferenceError(self.code, prefix + self.message)
 
 
+class Refusal(InferenceError):
+    """What `submit` raised in another process, and so could only be delivered as a response."""
+
+
 class LoadError(Exception):
     """A model cannot be served. Its message goes to the log and the repository index."""
 
@@ -80,8 +84,8 @@ def describe(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape lone surrogates, which neither protobuf nor a gRPC status can carry."""
-    return text.encode("utf-8", "backslashreplace").decode()
+    """An exact `str` with lone surrogates escaped, since protobuf and gRPC cannot carry them."""
+    return str.encode(text, "utf-8", "backslashreplace").decode()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -35,8 +35,7 @@ class Kind(IntEnum):
 class FamilyHandle(Protocol):
     """A family, here or in another process. It lasts as long as some handle to it does."""
 
-    @property
-    def kind(self) -> Kind: ...
+    kind: Kind
 
     def open(self, labels: Labels, bounds: tuple[float, ...]) -> None:
         """Add a series, unless there is one with these labels."""
@@ -84,8 +83,7 @@ class Families:
             raise invalid(f"a metric's name must match {METRIC_NAME.pattern}, got {name!r}")
         if _SERVERS_OWN.fullmatch(name):
             raise invalid(f"the name {name!r} is kept for the server's own metrics")
-        fresh = Family(name, description, kind)
-        family = self.by_name.setdefault(name, fresh)
+        family = self.by_name.setdefault(name, Family(name, description, kind))
         check_kind(name, family, kind)
         return family
 

@@ -48,14 +48,14 @@ class Arena:
     def _locate(self, offset: int, size: int) -> tuple[memoryview, int, int]:
         # Buffers are aligned to their capacity, so none straddles two slabs. A mapping holds a
         # descriptor, which is why there is one for a slab and not one for a buffer.
-        length = max(_capacity(size), _SLAB_BYTES)
+        length = _SLAB_BYTES if size <= _SLAB_BYTES else _capacity(size)
         start = offset % length
         key = (offset - start, length)
         if (slab := self._slabs.get(key)) is None:
             memory = memoryview(mmap.mmap(self.fd, length, offset=key[0]))
             base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
             slab = self._slabs.setdefault(key, (memory, base))
-        return (*slab, start)
+        return slab[0], slab[1], start
 
 
 class Allocator:

@@ -4,31 +4,63 @@ Fields hold only exact built-in types, so a message can be read by another Pytho
 reading one never runs code.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from inferlane.core.errors import Code, InferenceError
-from inferlane.core.hosting import Headers
+from inferlane.core.errors import Code, InferenceError, printable
 from inferlane.core.model_metrics import Labels
-from inferlane.core.request import Parameter
+from inferlane.core.request import Parameter, TensorParameters
 from inferlane.core.spec import Shape
+from inferlane.core.window import RESPONSE_OVERHEAD
+from inferlane.ipc.front_end_messages import FrontEndMessage
 
-# The bytes themselves; (offset, size, token) in the arena; or the token of a tensor that stays
-# in its worker. Whoever receives a token from its owner sends it back in `Release`.
-Payload: TypeAlias = bytes | tuple[int, int, int] | int
-# name, datatype, shape, payload, and whether somebody else reads the same memory
-WireTensor: TypeAlias = tuple[str, str, Shape, Payload, bool]
+IPC_HANDLE_BYTES = 64
+
+
+class Export(NamedTuple):
+    """Where a worker has put a device tensor for others to read."""
+
+    exporter: int  # the worker's number, which tells whether it is alive
+    device_id: int
+    memory: bytes  # an IPC handle, like `event`
+    offset: int
+    event: bytes  # the tensor is there once this has passed
+
+
+class CudaRegion(NamedTuple):
+    """A client's CUDA shared memory."""
+
+    id: int
+    device_id: int
+    handle: bytes
+    byte_size: int
+
+
+class OnDevice(TypedDict):
+    """A tensor on a GPU, in another process than its reader."""
+
+    token: int
+    nbytes: int
+    export: tuple[Any, ...] | None  # the fields of an `Export`, or else the reader sends `Fetch`
+
+
+# The bytes themselves; (offset, size, token) in the arena; the token of a tensor that stays in its
+# worker; or `OnDevice`. Whoever receives a token from its owner sends it back in `Release`.
+Payload: TypeAlias = bytes | tuple[int, int, int] | int | OnDevice
+# name, datatype, shape, payload, whether somebody else reads the same memory, and parameters
+WireTensor: TypeAlias = tuple[str, str, Shape, Payload, bool, TensorParameters]
+WireHeader: TypeAlias = tuple[Any, ...]  # the fields of a `RequestHeader`
+# call id, header, inputs, and when the server accepted it, on the monotonic clock
+WireRequest: TypeAlias = tuple[int, WireHeader, list[WireTensor], float]
 WireError: TypeAlias = tuple[int, str]
 # When a request's batch began, on the monotonic clock that processes share; then its `Phases`.
 Times: TypeAlias = tuple[float, float, float, float]
 
-# A producer waits while this many bytes of one call's responses are unacknowledged.
+# The size of the window between a worker and the server, for the responses to one request.
 WINDOW_BYTES = 1 << 20
-# What a response costs beside its tensors, so that tiny ones are bounded too.
-RESPONSE_OVERHEAD = 512
 
 
 def wire_error(error: InferenceError | None) -> WireError | None:
-    return None if error is None else (int(error.code), error.message)
+    return None if error is None else (int(Code(error.code)), printable(error.message))
 
 
 def read_error(error: WireError | None) -> InferenceError | None:
@@ -38,9 +70,11 @@ def read_error(error: WireError | None) -> InferenceError | None:
 def window_cost(tensors: list[WireTensor] | None) -> int:
     """What a response takes from its call's window. Both sides must agree on it."""
     cost = RESPONSE_OVERHEAD
-    for _, _, _, payload, _ in tensors or ():
+    for _, _, _, payload, _, _ in tensors or ():
         if isinstance(payload, bytes):
             cost += len(payload)
+        elif isinstance(payload, dict):
+            cost += payload["nbytes"]
         else:
             cost += payload[1] if isinstance(payload, tuple) else WINDOW_BYTES // 16
     return cost
@@ -56,6 +90,7 @@ class Reply(NamedTuple):
     error: WireError | None
     final: bool
     times: Times | None = None  # with a worker's final one
+    lane_id: int = 0  # from a worker
 
 
 class Cancel(NamedTuple):
@@ -95,6 +130,7 @@ class Initialize(NamedTuple):
     question_id: int
     lane_id: int
     config_json: str
+    padding: tuple[Any, ...] | None = None  # the fields of a `Padding`
 
 
 class Probe(NamedTuple):
@@ -109,24 +145,19 @@ class Finalize(NamedTuple):
     lane_id: int
 
 
-class Submit(NamedTuple):
-    """One request of the batch that the next `Run` closes."""
-
-    call_id: int
-    request_id: str
-    inputs: list[WireTensor]
-    outputs: tuple[str, ...]
-    parameters: dict[str, Parameter]
-    correlation_id: int | str
-    flags: int
-    timeout_us: int
-    keep: tuple[str, ...]
-    headers: Headers = ()
-    arrived: float = 0.0
-
-
 class Run(NamedTuple):
+    """Run these requests as one batch."""
+
     lane_id: int
+    requests: list[WireRequest]
+
+
+class AbortSequence(NamedTuple):
+    """The model will get no more of this sequence, although it has not seen its END."""
+
+    lane_id: int
+    sequence_id: int | str
+    reason: str
 
 
 class Credit(NamedTuple):
@@ -140,14 +171,56 @@ class Verbosity(NamedTuple):
     verbose: bool
 
 
-class Collect(NamedTuple):
-    """Collect garbage, among which may be the sender of a request that is still open."""
-
-
 class Elsewhere(NamedTuple):
     """A reload has moved the callee of this local `Invoke`; send it again with its bytes."""
 
     call_id: int
+
+
+class Lend(NamedTuple):
+    """Serve the link that waits on the fork socket."""
+
+    link: tuple[Any, ...]  # the fields of a `LinkSpec`, as in the next
+
+
+class Recall(NamedTuple):
+    """The link has been shut down. Its calls count as one batch, which ends with `Done`."""
+
+    link: tuple[Any, ...]
+
+
+class Download(NamedTuple):
+    """Ask for an exported tensor as a `Payload` in host memory."""
+
+    question_id: int
+    token: int
+
+
+class OpenRegion(NamedTuple):
+    question_id: int
+    region: tuple[Any, ...]  # the fields of a `CudaRegion`, as in the next two
+
+
+class ReadRegion(NamedTuple):
+    """Ask for a `Payload`, which may be an export if the region is on this GPU."""
+
+    question_id: int
+    region: tuple[Any, ...]
+    offset: int
+    size: int
+    gpu: int | None
+
+
+class WriteRegion(NamedTuple):
+    question_id: int
+    region: tuple[Any, ...]
+    offset: int
+    tensor: WireTensor
+
+
+class CloseRegion(NamedTuple):
+    question_id: int
+    region_id: int
 
 
 # From a worker.
@@ -164,13 +237,28 @@ class Done(NamedTuple):
 class Reschedule(NamedTuple):
     """Submit this call again. It stays open meanwhile."""
 
+    lane_id: int
     call_id: int
 
 
 class Retry(NamedTuple):
     """Run these calls again as a batch of their own."""
 
+    lane_id: int
     call_ids: list[int]
+
+
+class ReportUsage(NamedTuple):
+    lane_id: int
+    usage: tuple[Any, ...]  # the fields of a `Usage`
+
+
+class HandOver(NamedTuple):
+    """The lane's link has ended with this call open, so its reply will go to the front end."""
+
+    lane_id: int
+    rows: int
+    arrived: float
 
 
 class Invoke(NamedTuple):
@@ -179,18 +267,21 @@ class Invoke(NamedTuple):
     call_id: int
     model: str
     version: str
-    request_id: str
+    header: WireHeader
     inputs: list[WireTensor]
-    outputs: tuple[str, ...]
-    parameters: dict[str, Parameter]
-    correlation_id: int | str
-    flags: int
-    timeout_us: int
     streaming: bool
-    lane_id: int | None  # None in a forked child
+    lane_id: int  # 0 in a forked child
     parents: list[int] | None  # the calls it serves; None where the thread does not tell
-    holds_lane: bool
+    holds_lane: bool  # `execute` itself made the call, and waits for it
     local: bool  # its tensors stay in this worker
+    gpu: int | None  # where the caller wants the outputs; None for the host
+
+
+class Abort(NamedTuple):
+    """A call cannot be sent again after `Elsewhere`. Answer it with this error."""
+
+    call_id: int
+    error: str
 
 
 class Throttle(NamedTuple):
@@ -198,6 +289,49 @@ class Throttle(NamedTuple):
 
     call_id: int
     paused: bool
+
+
+class AskLease(NamedTuple):
+    """Ask for the fields of a `LinkSpec`, or None. Link and ledger wait on the fork socket."""
+
+    question_id: int
+    lane_id: int
+    model: str
+    version: str
+
+
+class CallBegan(NamedTuple):
+    """On a lease's ledger: a call is about to go over the link."""
+
+    nbytes: int
+
+
+class ReadLedger(NamedTuple):
+    """Make room in the ledger of the worker's lease on this model."""
+
+    model: str
+    version: str
+
+
+class Called(NamedTuple):
+    """A call over a link has succeeded. It goes on the lease's ledger, unless that has ended."""
+
+    model: str
+    version: str
+    rows: int
+    arrived: float
+    times: Times
+
+
+class Resume(NamedTuple):
+    """A link has ended with this call open. Answer it like an `Invoke`."""
+
+    call_id: int
+    model: str
+    version: str
+    rows: int
+    arrived: float
+    parents: list[int] | None
 
 
 class AskReady(NamedTuple):
@@ -212,6 +346,25 @@ class AskLocal(NamedTuple):
     question_id: int
     model: str
     version: str
+
+
+class AskGpu(NamedTuple):
+    """Ask for `Servable.input_gpu`, in a list that is empty if the model is not served."""
+
+    question_id: int
+    model: str
+    version: str
+
+
+class Fetch(NamedTuple):
+    """Ask for another `Payload` in place of an `OnDevice` that the worker cannot open."""
+
+    question_id: int
+    token: int
+
+
+class IpcFailed(NamedTuple):
+    reason: str
 
 
 class Load(NamedTuple):
@@ -264,6 +417,7 @@ class Log(NamedTuple):
     level: int
     text: str
     call_ids: tuple[int, ...] = ()  # the requests that it is about
+    lane_id: int = 0  # which has them
 
 
 class Fatal(NamedTuple):
@@ -273,9 +427,14 @@ class Fatal(NamedTuple):
 
 
 Common: TypeAlias = Reply | Cancel | Release | Answer
-ToLane: TypeAlias = Open | Complete | Initialize | Probe | Finalize | Submit | Run
-ToWorker: TypeAlias = ToLane | Credit | Verbosity | Collect | Elsewhere
+Loading: TypeAlias = Open | Complete | Initialize | Finalize
+ToLane: TypeAlias = Loading | Probe | Run | AbortSequence | Lend | Recall
+ToCopier: TypeAlias = Download | OpenRegion | ReadRegion | WriteRegion | CloseRegion
+ToWorker: TypeAlias = ToLane | ToCopier | Credit | Verbosity | Elsewhere
 Metering: TypeAlias = DeclareFamily | ForgetFamily | OpenSeries | UpdateSeries | ReadSeries
-FromModel: TypeAlias = Invoke | Throttle | AskReady | AskLocal | Load | Unload | Metering | Log
-FromWorker: TypeAlias = Done | Reschedule | Retry | Fatal | FromModel
-Message: TypeAlias = Common | ToWorker | FromWorker
+Calling: TypeAlias = Invoke | Abort | Throttle | AskLocal | AskGpu | Fetch
+Leasing: TypeAlias = AskLease | CallBegan | Called | ReadLedger | Resume
+FromModel: TypeAlias = Calling | Leasing | AskReady | Load | Unload | Metering | Log
+FromLane: TypeAlias = Reply | Done | Reschedule | Retry | ReportUsage | HandOver
+FromWorker: TypeAlias = FromLane | Fatal | IpcFailed | FromModel
+Message: TypeAlias = Common | ToWorker | FromWorker | FrontEndMessage

@@ -9,11 +9,12 @@ from inferlane.core.arrays import HostArray
 from inferlane.core.datatypes import BYTES, from_dtype
 from inferlane.core.errors import Code, InferenceError
 from inferlane.core.model_metrics import Families, FamilyHandle, Kind
-from inferlane.devices.platform import CudaPlatform
-from inferlane.devices.registry import Devices
-from inferlane.pool.output import log_for_model
-from inferlane.runtimes.base import Incoming, NamedArrays, Outgoing, Received
+from inferlane.core.statistics import Usage
+from inferlane.server.model_log import log_for_model
 from inferlane.testing._conversions import code_of, to_host_array, to_tensor
+from inferlane.worker.devices.platform import CudaPlatform
+from inferlane.worker.devices.registry import Devices
+from inferlane.worker.runtimes.base import BlsCall, BlsResponses, NamedArrays, Received
 from inferlane_client import Outputs, RemoteError
 
 Arrays: TypeAlias = Mapping[str, Any] | Outputs
@@ -37,7 +38,10 @@ class LocalServices:
     def log(self, level: int, text: str, call_ids: Sequence[int] = ()) -> None:
         log_for_model(self._model, level, text)
 
-    def call(self, call: Outgoing) -> Incoming:
+    def report_usage(self, usage: Usage, *, flush: bool = False) -> None:
+        """With no server there are no metrics to add it to."""
+
+    def call(self, call: BlsCall) -> BlsResponses:
         inputs = {name: self.devices.to_host(array) for name, array in call.inputs}
         copies = {name: _as_received(name, array).values for name, array in inputs.items()}
         return _Responses(self._answer(call, copies))
@@ -60,7 +64,7 @@ class LocalServices:
             raise InferenceError(Code.NOT_FOUND, problem)
         return self._callees[name]
 
-    def _answer(self, call: Outgoing, inputs: dict[str, Any]) -> Iterator[Received]:
+    def _answer(self, call: BlsCall, inputs: dict[str, Any]) -> Iterator[Received]:
         """Any other exception is a mistake in the test, and is raised in the model."""
         try:
             result = self._stand_in(call.model)(inputs)
@@ -79,7 +83,7 @@ class LocalServices:
 
 
 class _Responses:
-    """Implements `Incoming`. The first is worked out at once, since a call need not be awaited."""
+    """Implements `BlsResponses`. The first is computed at once, as a call may not be awaited."""
 
     def __init__(self, responses: Iterator[Received]) -> None:
         self._responses = responses
@@ -96,14 +100,14 @@ class _Responses:
         self._responses = iter([Received([], None, cancelled, True)])
 
 
-def _outputs(call: Outgoing, result: Arrays) -> NamedArrays:
+def _outputs(call: BlsCall, result: Arrays) -> NamedArrays:
     values = result.as_dict() if isinstance(result, Outputs) else result
     whose = f"the stand-in for '{call.model}'"
     if not isinstance(values, Mapping):
         raise TypeError(f"{whose} must give a dict of arrays, got {type(values).__name__}")
     arrays: NamedArrays = []
     for name, value in values.items():
-        if value is None or (call.outputs and name not in call.outputs):
+        if value is None or (call.header.outputs and name not in call.header.outputs):
             continue
         array = np.asarray(value, order="C")
         datatype = BYTES if array.dtype.kind in "UT" else from_dtype(array.dtype)

@@ -1,4 +1,4 @@
-"""Between the terms of the client, the front end and a runtime."""
+"""Converts errors and tensors between the client, the front end and a runtime."""
 
 import inferlane_client as client
 from inferlane.core import arrays, strings

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,37 +10,44 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from inferlane.core.errors import LoadError, describe
-from inferlane.core.hosting import HOSTED
-from inferlane.core.spec import PYTHON, ModelSpec
-from inferlane.repository.config_json import with_completion
-from inferlane.repository.defaults import Hardware, fill_batching
-from inferlane.repository.discovery import find_models
-from inferlane.repository.settings import check_settings
-from inferlane.repository.source import LoadOptions, Source, pointing_at, read_source
-from inferlane.repository.specs import full_spec, placement_spec
-from inferlane.runtimes.base import Instance, Runtime, Task
-from inferlane.runtimes.registry import open_runtime
-from inferlane.runtimes.triton_python.runtime import PythonRuntime
+from inferlane.core.spec import PYTHON, TRANSFORMERS, ModelSpec
+from inferlane.core.values import config_to_json
+from inferlane.server.repository.config.as_json import with_completion
+from inferlane.server.repository.config.defaults import Hardware, fill_batching
+from inferlane.server.repository.config.hosted import HOSTED
+from inferlane.server.repository.config.settings import check_settings
+from inferlane.server.repository.config.specs import full_spec
+from inferlane.server.repository.discovery.folders import find_models
+from inferlane.server.repository.discovery.source import (
+    LoadOptions,
+    Source,
+    pointing_at,
+    read_source,
+)
 from inferlane.testing._callees import LocalServices, StandIn
+from inferlane.worker.runtimes.base import Instance, Runtime, Task
+from inferlane.worker.runtimes.registry import open_runtime
+from inferlane.worker.runtimes.triton_python.runtime import PythonRuntime
 
 _USE_A_SERVER = "so it needs a LocalServer"
 
 
 class Loaded:
-    """Constructing it raises LoadError or StartupError."""
+    """A loaded model. The constructor raises LoadError or StartupError if the load fails."""
 
     def __init__(self, path: Path, version: int | None, callees: Mapping[str, StandIn]) -> None:
         source = _read(path)
         self.services = LocalServices(source.config.name, callees)
-        # The runtime notes in the context which model is running, and the test's must not change.
+        # The runtime sets context variables, which must not leak into the test's own context.
         self._context = contextvars.Context()
         self._lock = threading.Lock()
         self._work: SimpleQueue[Callable[[], None] | None] | None = None
         with pointing_at(source.file), _as_load_error():
-            spec = placement_spec(source.config, source.folder, _chosen(source, version))
+            version = source.versions[-1] if version is None else version
+            spec = source.placement(version)
             self._runtime = self._context.run(self._open, spec)
             completed = self._context.run(self._runtime.complete, json.loads(spec.config_json))
-            config = with_completion(source.config, json.dumps(completed, default=_plain))
+            config = with_completion(source.config, config_to_json(completed))
             fill_batching(config)
             self.spec = spec = full_spec(config, spec)
             source.warn(check_settings(config, spec))
@@ -80,6 +86,8 @@ class Loaded:
             user_set_threads=True,  # the process is the test's
             merge_requests=False,
             isolate_failures=False,
+            stuck_timeout=spec.stuck_timeout,
+            runs_backend_script=spec.runs_backend_script,
         )
         if spec.backend == PYTHON:
             return PythonRuntime(instance, self.services, labels_output=False)
@@ -87,21 +95,21 @@ class Loaded:
 
     def _run(self, step: Callable[[], None]) -> Future[None]:
         done: Future[None] = Future()
-        work = functools.partial(self._settle, step, done)
+
+        def work() -> None:
+            try:
+                with self._lock:
+                    self._context.run(step)
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
         if self._work:
             self._work.put(work)
         else:
             work()
         return done
-
-    def _settle(self, step: Callable[[], None], done: Future[None]) -> None:
-        try:
-            with self._lock:
-                self._context.run(step)
-        except BaseException as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
 
     def _end_thread(self) -> None:
         if self._work:
@@ -120,14 +128,10 @@ def _read(path: Path) -> Source:
     if folders != [path]:
         raise LoadError(f"{path} is not one model's folder, which has config.pbtxt or 1/model.py")
     source = read_source(name, path, LoadOptions(Hardware(gpus=0, cpu_fallback=True)), None)
-    if source.members or source.config.backend in HOSTED:
+    if source.members or source.config.backend in (*HOSTED, TRANSFORMERS):
         kind = "an ensemble" if source.members else f"a {source.config.backend} model"
         raise LoadError(f"'{name}' is {kind}, {_USE_A_SERVER}")
     return source
-
-
-def _chosen(source: Source, version: int | None) -> int:
-    return source.versions[-1] if version is None else version
 
 
 @contextlib.contextmanager
@@ -138,10 +142,3 @@ def _as_load_error() -> Iterator[None]:
         raise
     except Exception as error:
         raise LoadError(f"the model failed to load: {describe(error)}") from error
-
-
-def _plain(value: object) -> object:
-    """A model may write numpy numbers and arrays into its config."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"a config cannot hold a {type(value).__name__}")

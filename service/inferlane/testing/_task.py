@@ -4,46 +4,21 @@ import sys
 import threading
 import time
 from collections import deque
-from typing import NamedTuple
 
 from inferlane.core.errors import InferenceError
-from inferlane.core.hosting import Headers
 from inferlane.core.request import Parameter, Request, Response
-from inferlane.devices.registry import Devices
-from inferlane.runtimes.base import NamedArrays
 from inferlane.testing._conversions import to_host_array, to_tensor
+from inferlane.worker.devices.registry import Devices
+from inferlane.worker.runtimes.base import NamedArrays, Task
 from inferlane_client import DeadlineExceeded
 
 _MAX_UNREAD = 64
 
 
-class _Header(NamedTuple):
-    request_id: str
-    outputs: tuple[str, ...]
-    parameters: dict[str, Parameter]
-    correlation_id: int | str
-    flags: int
-    timeout_us: int
-    arrived: float
-    keep: tuple[str, ...] = ()
-    headers: Headers = ()
-
-
-class LocalTask:
-    """Implements `Task`."""
-
-    keepsake = None
-
+class LocalTask(Task):
     def __init__(self, request: Request, rows: int, devices: Devices) -> None:
-        self.header = _Header(
-            request.id,
-            request.outputs,
-            request.parameters,
-            request.correlation_id,
-            request.flags,
-            request.timeout_us,
-            time.monotonic(),
-        )
+        self.header = request.header
+        self.arrived = time.monotonic()
         self.rows = rows
         self.call_ids: list[int] = []
         self._inputs = request.inputs
@@ -54,7 +29,7 @@ class LocalTask:
 
     def take(self, timeout: float | None) -> tuple[Response, BaseException | None]:
         """The next response, and the exception in the model that it stands for."""
-        left = None if timeout is None else self.header.arrived + timeout - time.monotonic()
+        left = None if timeout is None else self.arrived + timeout - time.monotonic()
         with self._changed:
             if not self._changed.wait_for(lambda: self._unread, left):
                 raise DeadlineExceeded(f"the model did not finish in {timeout} s")
@@ -89,12 +64,9 @@ class LocalTask:
             self._changed.wait_for(lambda: final or self._ended or len(self._unread) < _MAX_UNREAD)
             if not self._ended:
                 self._ended = final
-                # A runtime reports an exception while it handles it.
+                # A runtime responds from its `except` block, so the exception is still current.
                 self._unread.append((response, sys.exception() if error else None))
                 self._changed.notify_all()
-
-    def reschedule(self, keepsake: object) -> None:
-        raise AssertionError("iterative models are refused when they load")
 
     def abandon(self, error: InferenceError) -> None:
         self.respond(None, error=error)

@@ -5,13 +5,13 @@ from collections.abc import Generator, Iterable
 from typing import NoReturn
 
 import inferlane_client as client
-from inferlane.api import parameters
 from inferlane.core.errors import Code, InferenceError
 from inferlane.core.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
 from inferlane.core.spec import ModelSpec, TensorSpec
-from inferlane.scheduling.inputs import InputChecker
-from inferlane.scheduling.outputs import OutputChecker
-from inferlane.scheduling.sequence_inputs import SequenceInputs
+from inferlane.server.api import parameters
+from inferlane.server.scheduling.queues.sequence_inputs import SequenceInputs
+from inferlane.server.scheduling.validation.inputs import InputChecker
+from inferlane.server.scheduling.validation.outputs import OutputChecker
 from inferlane.testing._conversions import to_error
 from inferlane.testing._loading import Loaded
 from inferlane.testing._task import LocalTask
@@ -83,19 +83,20 @@ class LocalTransport:
 
     def _accept(self, sent: wire.Request) -> LocalTask:
         inputs = [Tensor(t.name, t.datatype, t.shape, bytes(t.data)) for t in sent.inputs]
-        request = Request(inputs, sent.options.outputs)
-        for key, value in sent.options.parameters.items():
-            parameters.apply(request, key, value)
+        request = Request(
+            inputs, parameters.header("", sent.options.outputs, sent.options.parameters)
+        )
         rows = self._inputs.accept(request).rows
-        if self._sequences and self._spec.sequences:
+        header = request.header
+        if self._sequences:
             self._sequences.check(request)
-            if request.correlation_id and request.flags & SEQUENCE_START:
-                self._states[request.correlation_id] = self._sequences.initial_state()
-            if request.correlation_id not in self._states:
+            if header.correlation_id and header.flags & SEQUENCE_START:
+                self._states[header.correlation_id] = self._sequences.initial_state()
+            if header.correlation_id not in self._states:
                 problem = f"model '{self._spec.name}' takes sequences; begin one with `sequence()`"
                 raise InferenceError(Code.INVALID_ARG, problem)
-            self._sequences.complete(request, self._states[request.correlation_id])
-            request.outputs += tuple(state.output for state in self._spec.sequences.states)
+            self._sequences.complete(request, self._states[header.correlation_id])
+            self._sequences.ask_for_state(request)
         return LocalTask(request, rows, self._model.services.devices)
 
     def _reply(self, task: LocalTask, request: wire.Request) -> wire.Reply:

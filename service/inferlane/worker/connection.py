@@ -5,11 +5,11 @@ import socket
 import threading
 from collections.abc import Callable
 
-from inferlane.devices.registry import Devices
 from inferlane.ipc.arena import Arena
 from inferlane.ipc.messages import Answer, Message, Reply
-from inferlane.worker.calls import Calls
+from inferlane.worker.calls import BlsClient
 from inferlane.worker.channel import Inbox, Outbox
+from inferlane.worker.devices.registry import Devices
 from inferlane.worker.tensors import Tensors
 
 
@@ -24,39 +24,41 @@ class Connection:
         arena: Arena | None = None,
         region: int = 0,
         shared: bool = False,
+        exporters_fd: int | None = None,
+        fork_socket: socket.socket | None = None,
     ) -> None:
         self.outbox = Outbox(sock)
         self.inbox = Inbox(sock, handle, on_close)
-        self.tensors = Tensors(self.outbox, devices, arena, region)
-        self.calls = Calls(self.inbox, self.outbox, self.tensors, devices, shared)
+        self.tensors = Tensors(self.outbox, devices, arena, region, exporters_fd)
+        self.calls = BlsClient(self.inbox, self.outbox, self.tensors, devices, shared, fork_socket)
 
 
 class Connections:
-    """Gives a forked child a connection of its own: its parent's is mid-conversation."""
+    """Gives a forked child a connection of its own, since its parent still uses the first."""
 
-    def __init__(self, own: Connection, door: socket.socket, devices: Devices) -> None:
+    def __init__(self, own: Connection, fork_socket: socket.socket, devices: Devices) -> None:
         self._current: Connection | None = own
-        self._door = door
+        self._fork_socket = fork_socket
         self._devices = devices
         self._lock = threading.Lock()
         self.forked = False
         self.verbose = False
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def current(self) -> Connection:
         if self._current is None:
             with self._lock:
-                self._current = self._current or self._knock()
+                self._current = self._current or self._connect()
         return self._current
 
-    def _disown(self) -> None:
+    def _after_fork(self) -> None:
         if self._current:
-            self._current.outbox.disowned = True
+            self._current.outbox.inherited = True
         self._current = None
         self._lock = threading.Lock()
         self.forked = True
 
-    def _knock(self) -> Connection:
+    def _connect(self) -> Connection:
         def handle(message: Message) -> None:
             if isinstance(message, Reply):
                 connection.calls.on_reply(message)
@@ -66,7 +68,7 @@ class Connections:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever default timeout the model has set
         with theirs:
-            socket.send_fds(self._door, [b"\0"], [theirs.fileno()])
+            socket.send_fds(self._fork_socket, [b"\0"], [theirs.fileno()])
         connection = Connection(ours, self._devices, handle, lambda: os._exit(1))
         threading.Thread(target=connection.inbox.pump, name="inferlane inbox", daemon=True).start()
         return connection

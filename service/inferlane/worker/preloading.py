@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def preload(imports: Sequence[str]) -> None:
-    """A failure is left for the model's own import to meet and report."""
+    """Failures are ignored here, because the model's own import will report them."""
     done = set()
     for entry in imports:
         module, _, name = entry.partition(":")
@@ -17,14 +17,14 @@ def preload(imports: Sequence[str]) -> None:
             if _is_installed(package):
                 imported = importlib.import_module(module)
                 done.add(package)
-                if name and not hasattr(imported, name):  # which also runs a lazy import
+                if name and not hasattr(imported, name):  # `hasattr` runs a lazy import too
                     importlib.import_module(f"{module}.{name}")
     if done:
         print(f"a spare worker has imported {', '.join(sorted(done))} for the next reload")
 
 
 def _is_installed(package: str) -> bool:
-    """As against code on PYTHONPATH or in an editable install, which may yet be edited."""
+    """False for code on PYTHONPATH or in an editable install, which may still be edited."""
     spec = importlib.util.find_spec(package)
     parts = Path(spec.origin or "").parts if spec else ()
     return "site-packages" in parts or "dist-packages" in parts

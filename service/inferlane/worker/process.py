@@ -1,24 +1,24 @@
-"""Makes the process a good home for model code, and a short-lived orphan."""
+"""Prepares the process for model code, and makes it end when the front end does."""
 
-import contextlib
 import faulthandler
-import fcntl
 import os
 import signal
 import sys
 import threading
 
 from inferlane.core.allocator import keep_large_blocks
-from inferlane.ipc.launch import STACKS_SIGNAL, Launch
+from inferlane.ipc.launch import STACKS_SIGNAL, Launch, die_with_parent
+
+EXIT_DEVICE_FAULT = 70
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def prepare(launch: Launch) -> None:
-    for fd in (launch.channel_fd, launch.door_fd, launch.lifeline_fd, launch.arena_fd):
+    for fd in (launch.channel_fd, launch.fork_fd, launch.lifeline_fd, launch.arena_fd):
         if fd is not None:
             os.set_inheritable(fd, False)
-    _die_with_front_end(launch.lifeline_fd)
+    die_with_parent(launch.lifeline_fd)
     _leave_stopping_to_front_end()
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL)
@@ -38,19 +38,6 @@ def end_process_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _die_with_front_end(lifeline_fd: int) -> None:
-    """Have the kernel kill this process and its children when the pipe's other end closes.
-
-    That needs no help from the interpreter, which a model may have stuck. Elsewhere than on
-    Linux, the closing of the channel does the same for a worker that still runs Python.
-    """
-    if hasattr(fcntl, "F_SETSIG"):
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def _leave_stopping_to_front_end() -> None:
     """systemd signals every process at once, and accepted requests must still finish."""
 
@@ -60,7 +47,7 @@ def _leave_stopping_to_front_end() -> None:
     forking = threading.local()
 
     def block() -> None:
-        """Or a child that is terminated at once, as by `Pool.__exit__`, would still ignore it."""
+        """Hold signals until the child has its default handlers. `Pool` may end it at once."""
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
 
     def unblock() -> None:

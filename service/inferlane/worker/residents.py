@@ -8,7 +8,7 @@ from dataclasses import replace
 from inferlane.core.arrays import Array, HostArray
 
 
-class Residents:
+class ResidentTensors:
     """A consumer may write to what it gets, so memory that is handed out twice is marked shared."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Residents:
         array = replace(array)
         if isinstance(array, HostArray) and not array.values.flags.writeable:
             array.shared = True
-        # By producer, since a step that works in place rightly returns its input's address.
+        # Keyed by producer too, because a step that works in place returns its input's address.
         start = array.address
         origin = (producer, start)
         with self._lock:

@@ -3,32 +3,32 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from inferlane.core.errors import printable
 from inferlane.core.model_metrics import FamilyHandle, Kind, Labels
-from inferlane.devices.registry import Devices
+from inferlane.core.statistics import Usage
 from inferlane.ipc import messages as m
-from inferlane.runtimes.base import Incoming, Outgoing
 from inferlane.worker.connection import Connections
+from inferlane.worker.devices.registry import Devices
+from inferlane.worker.process import EXIT_DEVICE_FAULT
+from inferlane.worker.runtimes.base import BlsCall, BlsResponses
 
-_EXIT_DEVICE_FAULT = 70
 
-
+@dataclass(slots=True, eq=False)
 class LaneServices:
-    def __init__(
-        self, lane_id: int, model: str, connections: Connections, devices: Devices, shared: bool
-    ) -> None:
-        self._lane_id = lane_id
-        self._model = model
-        self._connections = connections
-        self._warned: set[str] = set()
-        self.devices = devices
-        self.shares_worker = shared
+    lane_id: int
+    _model: str
+    _connections: Connections
+    devices: Devices
+    shares_worker: bool
+    _warned: set[str] = field(default_factory=set)
 
     def log(
         self, level: int, text: str, call_ids: Sequence[int] = (), *, wait: bool = True
     ) -> None:
         if level > logging.DEBUG or self._connections.verbose:
-            message = m.Log(self._model, level, text, tuple(call_ids))
+            message = m.Log(self._model, level, printable(text), tuple(call_ids), self.lane_id)
             self._connections.current().outbox.send(message, wait=wait)
 
     def warn_once(self, text: str) -> None:
@@ -36,8 +36,12 @@ class LaneServices:
             self._warned.add(text)
             self.log(logging.WARNING, text)
 
-    def call(self, call: Outgoing) -> Incoming:
-        lane_id = None if self._connections.forked else self._lane_id
+    def report_usage(self, usage: Usage, *, flush: bool = False) -> None:
+        outbox = self._connections.current().outbox
+        (outbox.send if flush else outbox.post)(m.ReportUsage(self.lane_id, usage[:]))
+
+    def call(self, call: BlsCall) -> BlsResponses:
+        lane_id = 0 if self._connections.forked else self.lane_id
         return self._connections.current().calls.invoke(call, lane_id)
 
     def is_model_ready(self, name: str, version: str) -> bool:
@@ -56,7 +60,7 @@ class LaneServices:
         """After an illegal address or a device assert, only a new process can use the GPU."""
         if fault := self.devices.fault():
             self._connections.current().outbox.send(m.Fatal(f"lost its GPU context ({fault})"))
-            os._exit(_EXIT_DEVICE_FAULT)
+            os._exit(EXIT_DEVICE_FAULT)
 
 
 class _RemoteFamily:

@@ -1,0 +1,1 @@
+"""Measures the GPU path against its targets."""

@@ -1,0 +1,1 @@
+"""The suite that serves real text models."""

@@ -1,1 +1,0 @@
-"""`inferlane check`: the server's own checks, carried on past each failure."""

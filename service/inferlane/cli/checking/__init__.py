@@ -1,0 +1,1 @@
+"""`inferlane check`: runs the server's own checks, but does not stop at the first failure."""

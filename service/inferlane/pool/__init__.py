@@ -1,1 +1,0 @@
-"""The executor pool: places lanes in workers, supervises them and carries their work."""

@@ -1,1 +1,0 @@
-"""What hosting a script takes, whichever server it was written for."""

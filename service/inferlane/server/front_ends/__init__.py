@@ -1,0 +1,1 @@
+"""Several front ends: processes that share the ports, over the one scheduler."""

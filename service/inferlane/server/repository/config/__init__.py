@@ -1,0 +1,1 @@
+"""Reads a model's config, checks it and freezes it as a `ModelSpec`."""

@@ -1,0 +1,1 @@
+"""Finds the models in a repository, and notices when their files change."""

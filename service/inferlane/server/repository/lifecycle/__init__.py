@@ -1,0 +1,1 @@
+"""Loads, reloads and unloads models."""

@@ -1,0 +1,1 @@
+"""Ensembles: checking their wiring, planning a route and running a request along it."""

@@ -1,0 +1,1 @@
+"""The queues that decide which of a model's requests run next, and on which instance."""

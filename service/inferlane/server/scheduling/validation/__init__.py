@@ -1,0 +1,1 @@
+"""Checks requests and responses against a model's signature."""

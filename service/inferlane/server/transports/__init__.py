@@ -1,0 +1,1 @@
+"""The ports. They turn wire formats into requests, and responses into wire formats."""

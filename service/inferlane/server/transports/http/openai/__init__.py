@@ -1,0 +1,1 @@
+"""OpenAI's routes for text models, and the rerank route of Cohere and Jina."""

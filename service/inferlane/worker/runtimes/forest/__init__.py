@@ -1,0 +1,1 @@
+"""The `fil` backend: XGBoost, LightGBM and Treelite models."""

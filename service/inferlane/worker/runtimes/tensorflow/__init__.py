@@ -1,0 +1,1 @@
+"""The `tensorflow` backend: SavedModel and GraphDef."""

@@ -1,0 +1,1 @@
+"""Runs text models from their transformers or sentence-transformers files."""

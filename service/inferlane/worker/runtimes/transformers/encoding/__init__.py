@@ -1,0 +1,1 @@
+"""The tasks that read a text once: embedding, reranking and classification."""

@@ -1,0 +1,1 @@
+"""Device memory that other processes read or own: that of other workers, and of clients."""
