@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -65,3 +66,8 @@ def die_with_parent(lifeline_fd: int) -> None:
             fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+    # A parent that has died already sends no signal.
+    lifeline = select.poll()
+    lifeline.register(lifeline_fd, select.POLLHUP)
+    if lifeline.poll(0):
+        os._exit(1)

@@ -9,7 +9,6 @@ import gc
 import importlib
 import json
 import os
-import select
 import socket
 import sys
 from collections.abc import Sequence
@@ -30,11 +29,6 @@ _CUDA_NOT_INITIALIZED = 3
 def serve(own: Launch) -> Launch:
     """Returns only in a new worker."""
     die_with_parent(own.lifeline_fd)
-    # A server that has died already sends no signal, and the wait for a request would never end.
-    lifeline = select.poll()
-    lifeline.register(own.lifeline_fd, select.POLLHUP)
-    if lifeline.poll(0):
-        os._exit(0)
     imported: set[str] = set()
     requests = socket.socket(fileno=own.fork_fd)
     _prepare(_ALWAYS)
