@@ -202,6 +202,29 @@ def test_so_does_a_request_with_two_steps_in_one_model(spec, random):
     world.run(main())
 
 
+def test_one_small_response_does_not_let_many_large_ones_be_sent_ahead():
+    async def main():
+        model = await world.load(BASE)
+        [worker] = world.workers
+
+        def send(size):
+            model.submit(Request([Tensor("X", "UINT8", (1, size), bytes(size))]), lambda _: None)
+
+        for size in (4 << 20, 1):  # a response is as large as its request
+            send(size)
+            await world.settle()
+        for _ in range(40):
+            send(1)
+        assert len(worker.batches) <= 4
+        for _ in range(40):
+            worker.advance()
+            send(1)
+        assert len(worker.batches) == 32
+
+    world = World()
+    world.run(main())
+
+
 @settings(max_examples=150)
 @given(sequence_models, seeds)
 def test_a_sequences_answer_rests_on_all_of_its_earlier_requests_and_no_others(spec, random):

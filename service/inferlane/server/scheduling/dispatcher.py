@@ -69,7 +69,9 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
         self._any_broken = False
-        self._response_bytes = _MAX_BYTES_SENT_AHEAD // 4  # of the last one; a guess until then
+        # The largest of late, or a guess at first. It fades slowly, so that one small response
+        # among large ones does not open the way for many more of those.
+        self._response_bytes = _MAX_BYTES_SENT_AHEAD // 4
         self._sends_ahead = len(instances) == 1 and spec.batching is None
         self._overlaps = any(executor.overlaps for executor in executors)
         for executor in executors:
@@ -142,7 +144,7 @@ class Dispatcher:
     def on_response(self, job: Job, response: Response) -> None:
         if response.outputs is not None:
             rows = None if self._spec.decoupled or not job.has_inputs else job.rows
-            self._response_bytes = response.cost
+            self._response_bytes = max(response.cost, self._response_bytes * 3 // 4)
             try:
                 self.queue.on_response(job, response)
                 self._outputs.check(response.outputs, rows)
