@@ -59,7 +59,8 @@ def query(server, tmp_path):
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
         try:
             eventually(lambda: "Server is ready" in log.read_text() or process.poll() is not None)
-            address = re.search(r'"Listening on".* address=(\S+)', log.read_text())[1]
+            listening = re.compile(r'"Listening on".* address=(\S+)\s')  # it may be logged later
+            address = eventually(lambda: listening.search(log.read_text()), "its address")[1]
             yield ask
         finally:
             process.kill()
