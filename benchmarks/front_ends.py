@@ -90,12 +90,13 @@ def usage_sampler(server: Server, count: int, seconds: float) -> Callable[[], Us
     """`count` is the server's number of front ends. A lone one is the main process itself."""
     way = functools.partial(load.unary, connections=CONNECTIONS)
     measure = sampler(server, adding("add", SMALL, 1, CONNECTIONS, run=way), seconds)
-    main, *children = server.processes()
-    children = [each for each in children if "fork server" not in "".join(each.cmdline())]
-    workers = [each for each in children if "inferlane.worker" in each.cmdline()]
+    commands = server.command_lines()
+    main, *children = commands
+    children = [c for c in children if commands[c] and "fork server" not in "".join(commands[c])]
+    workers = [each for each in children if "inferlane.worker" in commands[each]]
     front_ends = [each for each in children if each not in workers]
     if (len(workers), len(front_ends)) != (1, expected := count if count > 1 else 0):
-        found = [" ".join(each.cmdline()) for each in children]
+        found = [" ".join(commands[each]) for each in children]
         raise RuntimeError(f"expected 1 worker and {expected} front-end processes, got {found}")
 
     def cpu_seconds() -> list[float]:

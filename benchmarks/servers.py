@@ -60,6 +60,9 @@ class Server(NamedTuple):
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
+    def command_lines(self) -> dict[psutil.Process, list[str]]:
+        return dict(self._of_each(lambda process: (process, process.cmdline())))
+
     def _of_each(self, read: Callable[[psutil.Process], T]) -> list[T]:
         """A child may end meanwhile, as an idle fork server or an evicted model's worker does."""
         main, *children = self.processes()
