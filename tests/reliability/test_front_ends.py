@@ -1,5 +1,6 @@
 """A front end that dies or hangs loses its own connections, and nothing else."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -9,10 +10,19 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.clients import infer, infer_later, to_inputs
+from tests.support.clients import Stream, infer, infer_later, to_inputs
 from tests.support.control import EXPLICIT, answer, constant, write
 from tests.support.front_ends import ALONE, clients_by_front_end, suspended
-from tests.support.gates import GATE, GATE_CONFIG, ONE, failure, is_gone, unique, wait_for_line
+from tests.support.gates import (
+    GATE,
+    GATE_CONFIG,
+    ONE,
+    failure,
+    is_gone,
+    receive_arrays,
+    unique,
+    wait_for_line,
+)
 from tests.support.memory import MB, Growth, arena_bytes
 from tests.support.metrics import metric, wait_for_pending
 from tests.support.models import DECOUPLED, X_TO_Y
@@ -147,9 +157,10 @@ def test_a_replacement_that_cannot_start_is_tried_again(serve, repository, tmp_p
             assert infer(client, "add", ONE, headers={"authorization": "Bearer secret"})["Y"] == 2
 
 
-def test_a_signal_to_every_process_drains_although_a_front_end_hangs(serve, repository):
+@pytest.mark.parametrize("seconds", [4, 3600], ids=["until the exit timeout", "until it is killed"])
+def test_a_signal_to_every_process_drains_although_a_front_end_hangs(serve, repository, seconds):
     repository.add("gate", GATE, GATE_CONFIG)
-    server = serve("--front-ends=2", "--exit-timeout-secs=4")
+    server = serve("--front-ends=2", f"--exit-timeout-secs={seconds}")
     with clients_by_front_end(server) as clients:
         (hung, _), (well, client) = clients.items()
         accepted = infer_later(client, "gate", ONE, request_id="hold")
@@ -186,6 +197,21 @@ def test_bodies_wait_in_their_clients_while_the_scheduler_is_behind(serve, repos
                 assert late[0] == "DEADLINE_EXCEEDED"
             assert arena_bytes(server) < 64 * MB
         assert [call.result(PATIENCE)["Y"] for call in calls] == [1] * 40
+
+
+def test_so_do_the_messages_of_streams(serve, repository):
+    repository.add("first", FIRST)
+    server, x = serve("--front-ends=2"), np.ones(MB // 4, "f")
+    with contextlib.ExitStack() as exits:
+        streams = [exits.enter_context(Stream(server.client(channel_args=ALONE))) for _ in range(4)]
+        with suspended(psutil.Process(server.process.pid)):
+            for stream in streams * 40:
+                stream.send("first", {"X": x})
+            eventually(lambda: arena_bytes(server) >= 12 * MB)
+            time.sleep(1)  # that nothing more is read is no event
+            assert arena_bytes(server) < 40 * MB
+        for stream in streams:
+            assert [answer["Y"] for answer in receive_arrays(stream, 40)] == [1] * 40
 
 
 def test_the_bodies_that_waited_for_the_scheduler_still_take_turns(serve, repository):

@@ -76,7 +76,11 @@ class FrontEnds:
         self._stop_supervising()
         self._publish()
         children = self._children.values()
-        drained = [child.link.tell("drain", grace) for child in children if child.is_listening]
+        listening = [child for child in children if child.is_listening]
+        # None is replaced any more. But one that hangs is still killed, since its paused requests
+        # may occupy the instances that other front ends' requests wait for.
+        self._supervisors = [asyncio.create_task(_watch(child)) for child in listening]
+        drained = [child.link.tell("drain", grace) for child in listening]
         await asyncio.gather(*(child.kill() for child in children if not child.is_listening))
         await _wait(drained, grace + _BRIEF_SECONDS)
 
@@ -113,8 +117,7 @@ class FrontEnds:
         crashes = 0
         while True:
             child, came_up = self._children[number], time.monotonic()
-            await child.watch()
-            _log.error("%s %s; its connections are lost", child.name, child.cause)
+            await _watch(child)
             was_stable = child.session.has_served or time.monotonic() - came_up > _STABLE_SECONDS
             crashes = 0 if was_stable else crashes
             while True:
@@ -163,6 +166,11 @@ class FrontEnds:
             self._published = self._repository.next_change()
             for child in self._children.values():
                 child.update()
+
+
+async def _watch(child: Child) -> None:
+    await child.watch()
+    _log.error("%s %s; its connections are lost", child.name, child.cause)
 
 
 async def _wait(answers: Iterable[asyncio.Future[bytes]], seconds: float | None) -> None:

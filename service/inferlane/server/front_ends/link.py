@@ -81,7 +81,7 @@ class Link:
             self._unreported = 0
 
     def close(self) -> None:
-        """Only once the other process is dead, since it frees the buffers that that may read."""
+        """Call this only once the other process is dead: it frees buffers lent to that process."""
         self.channel.close()
         self.payloads.close()
         for task in self._answering.values():

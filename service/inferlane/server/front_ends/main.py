@@ -30,9 +30,9 @@ from inferlane.server.pool.buffers import SharedMemory
 from inferlane.server.pool.channel import Channel
 from inferlane.server.transports.ports import Ports, Transports
 
-# Of requests that the scheduler has yet to see, in all front ends together. Past the first, bodies
-# wait in their clients. Streams and small bodies take no turn to be read, and meet the second.
-_WINDOW_BYTES, _MAX_BYTES = 24 << 20, 512 << 20
+# These bound the requests that the scheduler has yet to handle, in all front ends together.
+_WINDOW_BYTES = 24 << 20  # above this, streams and large bodies wait in their clients
+_MAX_BYTES = 512 << 20  # above this, requests are refused
 
 
 class Setup(NamedTuple):

@@ -84,6 +84,12 @@ class Mirror(Directory):
     def listings(self) -> Iterable[Listing]:
         return self._listings.values()
 
+    def must_wait(self, name: str, demand: Demand) -> bool:
+        # The scheduler may be evicting the model right now. A lone request would still finish on
+        # that load, but a new sequence would be lost with it, so its START takes a hold.
+        starts_sequence = self.on_demand and demand.is_new_work and self._has_sequences(name)
+        return starts_sequence or super().must_wait(name, demand)
+
     def find(self, name: str, version: str) -> Servable:
         if not version and (default := self._default.get(name)):
             return default

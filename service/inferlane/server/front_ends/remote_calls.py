@@ -69,7 +69,7 @@ class RemoteCalls:
             self._link.channel.send(Pause(call_id, paused))
 
     def _number(self, origin: Origin) -> int:
-        """It is used again only after the scheduler has been told that this one has closed."""
+        """Python can reuse an `id` only after `CloseOrigin` is sent, so two streams never mix."""
         message = CloseOrigin(id(origin))
         origin.at_close(self, lambda: self._link.channel.send(message))
         return message.origin

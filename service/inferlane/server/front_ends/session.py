@@ -72,7 +72,8 @@ class Session:
         if (model := self._publisher.models.get(model_id)) is None:
             problem = "the model was unloaded or reloaded in the middle of this call"
             raise InferenceError(Code.UNAVAILABLE, problem)
-        if request.header.correlation_id:  # it may have begun on a front end that is further on
+        if request.header.correlation_id:
+            # A front end with a newer snapshot may have started its sequence on the newer load.
             model = self._publisher.newest_load(model)
         if self._observer and noted is not None:
             note_headers(lambda name: noted.get(name, ""))

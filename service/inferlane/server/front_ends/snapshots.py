@@ -38,7 +38,8 @@ class Publisher:
     A front end checks a request and encodes its responses by the spec that it has. So its request
     must run on that very load, even if a reload has replaced it meanwhile. An id therefore stays
     valid until the front end confirms a snapshot without it, and the repository retires a model
-    only after every front end has.
+    only after every front end has. The exception is a request of a sequence, which the scheduler
+    checks itself and sends to `newest_load`.
     """
 
     def __init__(self, directory: Directory) -> None:

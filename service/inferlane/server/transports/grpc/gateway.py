@@ -1,5 +1,6 @@
 """What the two inference methods need from the server."""
 
+import asyncio
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -16,6 +17,7 @@ class Gateway(NamedTuple):
     regions: Regions | None
     port: Port
     max_inflated_bytes: int
+    may_read: asyncio.Event | None  # clear while a scheduler in another process is behind
 
     def metadata(self, context: Context) -> Metadata:
         host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")

@@ -65,7 +65,9 @@ class GrpcServer:
         self._service = service
         self._port = port
         max_inflated_bytes = options.get(_MAX_MESSAGE, MAX_INFLATED_BYTES)
-        self._gateway = Gateway(service.catalog, service.regions, port, max_inflated_bytes)
+        self._gateway = Gateway(
+            service.catalog, service.regions, port, max_inflated_bytes, service.may_read
+        )
         self._streams: set[InferenceStream] = set()
         self._stopping = asyncio.Event()
         # By default a second server on the port would silently take half of the connections.

@@ -106,6 +106,7 @@ class InferenceStream:
             self._stop_reading(_CLOSING)
 
     async def _read(self) -> None:
+        may_read = self._gateway.may_read
         while (data := await self._context.read()) is not grpc.aio.EOF:
             if data[:1] in COMPRESSED_STARTS:
                 data = await inflated(data, self._gateway.max_inflated_bytes)
@@ -116,6 +117,8 @@ class InferenceStream:
             while self._is_full():
                 self._room.clear()
                 await self._room.wait()
+            while may_read and not may_read.is_set():
+                await may_read.wait()
 
     def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
         error = None if reader.cancelled() else reader.exception()
