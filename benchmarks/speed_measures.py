@@ -58,6 +58,12 @@ MEASURES = {
         ["256 one-float responses", "x + 1, on a stream"],
         ["256 one-float responses, 1 in flight", "x + 1, 4 on a stream"],
     ),
+    "poller": Measure(
+        "Pinning gRPC's polling thread to the loop's core",
+        {"self._poller.pin_to_loop()": "pass"},
+        ["256 one-float responses", "256 one-float responses, 1 in flight"],
+        ["x + 1, on a stream", "4 one-float responses"],
+    ),
     "acceptors": Measure(
         "Accepting several gRPC calls in one turn",
         {"_Server if IS_POSSIBLE else _AioServer": "_AioServer"},

@@ -19,6 +19,7 @@ from inferlane.server.transports.grpc.credentials import credentials
 from inferlane.server.transports.grpc.gateway import Gateway
 from inferlane.server.transports.grpc.health import Health
 from inferlane.server.transports.grpc.interceptor import Interceptor
+from inferlane.server.transports.grpc.poller import Poller
 from inferlane.server.transports.grpc.servicer import Servicer
 from inferlane.server.transports.grpc.status import Context
 from inferlane.server.transports.grpc.stream import InferenceStream
@@ -76,6 +77,7 @@ class GrpcServer:
             interceptors=[Interceptor(service)] if service.access or service.is_observed else [],
             options=[*{**dict(_OPTIONS), **sharing, **options}.items()],
         )
+        self._poller = Poller()
 
     async def start(self) -> Address:
         """Listen, and return the address that was bound."""
@@ -119,7 +121,7 @@ class GrpcServer:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _stream(self, requests: object, context: Context) -> None:
-        stream = InferenceStream(self._gateway, context)
+        stream = InferenceStream(self._gateway, self._poller, context)
         if self._service.catalog.closing:
             stream.close()
         self._streams.add(stream)

@@ -16,6 +16,7 @@ from inferlane.server.api import inference
 from inferlane.server.transports.grpc import coalescing, requests, responses, typed_contents
 from inferlane.server.transports.grpc.gateway import Gateway
 from inferlane.server.transports.grpc.messages import COMPRESSED_STARTS, inflated
+from inferlane.server.transports.grpc.poller import Poller
 from inferlane.server.transports.grpc.status import Context, abort
 from inferlane.server.transports.grpc.waitlist import Waitlist
 from inferlane.server.transports.response_queue import CLIENT_WINDOW_BYTES, stalled
@@ -51,8 +52,9 @@ class InferenceStream:
     they may be waiting for.
     """
 
-    def __init__(self, gateway: Gateway, context: Context) -> None:
+    def __init__(self, gateway: Gateway, poller: Poller, context: Context) -> None:
         self._gateway = gateway
+        self._poller = poller
         self._forwarded = gateway.forwarded(context)
         self._context = context
         self._stall_seconds = gateway.port.stall_seconds
@@ -84,9 +86,10 @@ class InferenceStream:
                 if outbox:
                     message = outbox.popleft()
                     burst += 1  # the first message of a burst is never held back
-                    are_many = len(outbox) >= coalescing.MIN_WAITING
-                    if are_many and burst % coalescing.MAX_SHARING != 1:
-                        coalescing.hold_next_message(self._context)
+                    if len(outbox) >= coalescing.MIN_WAITING:
+                        self._poller.pin_to_loop()
+                        if burst % coalescing.MAX_SHARING != 1:
+                            coalescing.hold_next_message(self._context)
                     await write(message)
                     self._on_written(message)
                     del message
