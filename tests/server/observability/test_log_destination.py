@@ -12,7 +12,7 @@ import types
 import pytest
 
 from tests.support.metrics import metric
-from tests.support.server import COMMAND, PATIENCE
+from tests.support.server import COMMAND, PATIENCE, eventually
 from tests.support.web import Web
 
 LINES = 400  # of 32 KiB, which is more than the log holds
@@ -145,7 +145,11 @@ def test_a_file_and_a_socket_that_keep_up_lose_nothing(start, tmp_path):
     with ours, ours.makefile() as printed:
         with theirs:
             server = start(theirs, f"--log-file={log}", env={"GRPC_VERBOSITY": "debug"})
-        assert talk(server, LINES) == 0
+        # The log holds two such parts, so a pause of its thread drops nothing.
+        part = LINES // 4
+        for total in range(part, LINES + 1, part):
+            assert talk(server, part) == 0
+            eventually(lambda total=total: log.read_bytes().count(b"said ") == total)
         assert stop(server) == 0
         text = printed.read()
     assert "  gRPC  " in text

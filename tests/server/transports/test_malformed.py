@@ -14,6 +14,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from inferlane_protocol import inference_pb2 as pb
 from inferlane_protocol.inference_pb2_grpc import GRPCInferenceServiceStub
 from tests.server.transports.grpc.models import add_echo, add_reporter
+from tests.server.transports.http.joined import JoinedWeb
 from tests.support import wire
 from tests.support.server import PATIENCE
 from tests.support.web import JSON_SIZE, Web, read, tensor
@@ -301,12 +302,17 @@ def test_what_is_not_http(web, rest):
 
 def test_the_operators_limits(repository, serve):
     add_echo(repository)
-    web = Web(serve("--http-max-input-size=1000", "--stream-stall-timeout-secs=0.5").http_address)
+    server = serve("--http-max-input-size=1000", "--stream-stall-timeout-secs=0.5")
+    web = JoinedWeb(server.http_address)
     fitting = json.dumps(GOOD).encode().ljust(1000)
     assert web.infer("echo", fitting).status == 200
     phrase = "more than the 1000 bytes that --http-max-input-size allows"
     assert_refused(web.infer("echo", fitting + b" "), phrase, 413)
     assert_refused(web.infer("echo", iter([fitting, b" "])), phrase, 413)
+    # The limit also holds for a body that has not all arrived.
+    assert_refused(exchange(web, b"Content-Length: 1001\r\n\r\n"), phrase, 413)
+    unfinished = b"Transfer-Encoding: chunked\r\n\r\n3e8\r\n%b\r\n1\r\n \r\n" % fitting
+    assert_refused(exchange(web, unfinished), phrase, 413)
     packed = gzip.compress(fitting + b" ")
     assert_refused(web.infer("echo", packed, {"Content-Encoding": "gzip"}), phrase, 413)
     assert_refused(exchange(web, b"Content-Length: 9\r\n\r\n{"), "stopped after 1 bytes", 408)
@@ -315,7 +321,8 @@ def test_the_operators_limits(repository, serve):
     head = b"POST /v2/models/echo/infer HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n"
     with web.socket() as connection:
         connection.sendall(head + b"Expect: 100-continue\r\n\r\n")
-        assert b"100 Continue" in connection.recv(100)
+        go_on = b"HTTP/1.1 100 Continue\r\n\r\n"
+        assert connection.recv(len(go_on)) == go_on  # no more, since the 408 may already follow
         connection.sendall(b"1\r\n{\r\nxyz\r\n")
         assert connection.recv(100).split()[1] in (b"400", b"408")
 

@@ -9,6 +9,7 @@ import tritonclient.grpc as triton
 from inferlane_client import RemoteModel, Tls, Unavailable
 from tests.support.certificates import Authority, Pair
 from tests.support.clients import floats, infer
+from tests.support.gates import wait_for_line
 from tests.support.server import PATIENCE, Server, eventually
 
 KINDS = ("grpc", "http")
@@ -71,7 +72,7 @@ def test_every_port_speaks_tls_alone(repository, serve, ours, theirs):
     scrape = urllib.request.Request(f"https://{server.metrics_address}/metrics", headers=bearer)
     with urllib.request.urlopen(scrape, context=ours.context()) as metrics:
         assert b'nv_inference_count{model="m",version="1"} 3' in metrics.read()
-    assert f"https://{server.http_address}/v2/health/ready" in server.log
+    wait_for_line(server, f"https://{server.http_address}/v2/health/ready")
     assert server.stop() == 0
     assert "Traceback" not in server.log
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.server.transports.grpc.models import add_echo, add_puppet, add_reporter, add_streamer
+from tests.server.transports.http.joined import JoinedWeb
 from tests.support.gates import wait_for_line
 from tests.support.models import inp, out
-from tests.support.web import Web
 
 FLAGS = ("--stream-stall-timeout-secs=1",)
 SHOUT = """
@@ -38,7 +38,7 @@ def build(repository):
 
 @pytest.fixture
 def web(server):
-    return Web(server.http_address)
+    return JoinedWeb(server.http_address)
 
 
 def run(web, script, route="generate_stream", model="streamer"):

@@ -21,6 +21,7 @@ from tests.server.transports.http.openai.serving import (
     write_flood,
 )
 from tests.support import text_models
+from tests.support.front_ends import suspended
 from tests.support.server import eventually
 from tests.support.web import Web, read
 from tests.worker.runtimes.hosted.scripts import add_script, script
@@ -57,11 +58,12 @@ def test_a_script_keeps_its_path_for_all_but_the_text_models(repository, serve):
         return made.choices[0].message.content
 
     with connect(server) as sdk:
-        before = answers()
+        before, earlier = answers(), set(server.fork_servers())
         with Web(server.http_address).connect() as loading:
             loading.request("POST", "/v2/repository/models/chat/load")
-            eventually(lambda: len(server.workers()) == 2)
-            assert refused(says, openai.InternalServerError, model="chat").status_code == 503
+            [importer] = eventually(lambda: set(server.fork_servers()) - earlier)
+            with suspended(importer):  # so that the load cannot end before the call
+                assert refused(says, openai.InternalServerError, model="chat").status_code == 503
             assert loading.getresponse().status == 200
         assert answers() == before
         assert [says("lit"), says("gpt-4o"), says("m", user="x" * (2 << 20))] == [
