@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.clients import Stream, floats, infer, infer_later
+from tests.support.metrics import wait_for_pending
 from tests.support.models import DECOUPLED, X_TO_Y, inp, out, parameter, step
 from tests.support.server import eventually
 
@@ -214,10 +215,11 @@ def test_tensors_are_freed_on_success_error_and_cancellation(server, client):
     eventually(lambda: alive(client) == 0)
 
 
-def test_when_the_worker_dies_its_tensors_are_lost_and_every_model_returns(client):
+def test_when_the_worker_dies_its_tensors_are_lost_and_every_model_returns(server, client):
     worker = int(infer(client, "first", {"X": floats(0)})["AT"][0])
     held = [infer_later(client, "watching", {"X": floats(2)}) for _ in range(2)]
     eventually(lambda: alive(client) == 2)
+    wait_for_pending(server, "picky", 1)  # so the other runs, and waits behind no earlier batch
     os.kill(worker, signal.SIGKILL)
     errors = sorted(str(future.exception(60)) for future in held)
     assert "was killed by SIGKILL" in errors[0]

@@ -24,6 +24,7 @@ GRAPHS = "optimization { cuda { graphs: true } }\n"
 RUNS = WARM_UP_RUNS + 3
 _SEQUENCES = """
 sequence_batching {
+  max_sequence_idle_microseconds: 600000000
   oldest { max_candidate_sequences: 4 }
   control_input { name: "START" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
   state {

@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tests.support import web
 from tests.support.clients import Stream, infer, infer_later
 from tests.support.gates import unique
-from tests.support.metrics import counts, statistics
+from tests.support.metrics import counts, statistics, wait_for_pending
 from tests.support.models import ADD_ONE, DECOUPLED, inp, out, step
 from tests.support.server import eventually
 from tests.support.transports import LIBRARIES, Transport, shared_memory
@@ -200,8 +200,14 @@ def kill_the_worker_of_regions(server):
     eventually(lambda: not worker.is_running(), "the worker's end")
 
 
-def queue_behind_the_gate(client, count=3):
+def producer_deaths(server):
+    """A reader may notice one before the server does, which until then sends work to the dead."""
+    return server.log.count("the worker of 'ten_in_place_0_0' was killed")
+
+
+def queue_behind_the_gate(server, client, count=3):
     futures = [infer_later(client, "to_gate", {"X": rows(index)}) for index in range(count)]
+    wait_for_pending(server, "gate", count)  # a slot is taken before its step has answered
     eventually(lambda: report(client, "b")["slots"] == count, "the first steps")
     return futures
 
@@ -301,7 +307,7 @@ def test_python_models_download_on_streams_of_their_own(simulated, client):
 
 def test_cancelling_frees_exported_tensors(server, client):
     open_gate = hold_the_gate(server, client)
-    for future in queue_behind_the_gate(client):
+    for future in queue_behind_the_gate(server, client):
         future.call.cancel()
     open_gate()
     assert_nothing_is_left(client)
@@ -325,9 +331,10 @@ def test_a_producers_death_fails_its_tensors_and_its_memory_is_closed(server, cl
     producer, consumer = (report(client, group)["pid"] for group in "bc")
     assert server.kind != "simulated" or has_opened(consumer, producer)
     open_gate = hold_the_gate(server, client)
-    futures = queue_behind_the_gate(client)
+    futures = queue_behind_the_gate(server, client)
+    deaths = producer_deaths(server)
     os.kill(producer, signal.SIGKILL)
-    eventually(lambda: not Path(f"/proc/{producer}").exists(), "the producer's end")
+    eventually(lambda: producer_deaths(server) > deaths, "the producer's end")
     eventually(lambda: not has_opened(consumer, producer), "its memory to be closed")
     open_gate()
     for future in futures:
@@ -339,9 +346,11 @@ def test_a_producers_death_fails_its_tensors_and_its_memory_is_closed(server, cl
 
 @pytest.mark.slow
 def test_a_copy_that_its_producer_did_not_outlive_is_not_used(simulated, server, client):
+    deaths = producer_deaths(server)
     (server.troubles / "die_when_read").touch()
     with pytest.raises(InferenceServerException, match="lost with the worker that held it"):
         infer(client, "to_gate", {"X": rows(0)})
+    eventually(lambda: producer_deaths(server) > deaths, "the producer's end")
     assert wrong_answers(client, "to_gate", 10) == []
     assert_nothing_is_left(client)
 

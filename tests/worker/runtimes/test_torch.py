@@ -20,6 +20,7 @@ from tests.support.programs import require
 
 FLAGS = ["--exit-on-error=false"]
 GROUP = parameter("inferlane.worker_group", "torch")
+NEVER_IDLE = "max_sequence_idle_microseconds: 600000000"  # the default is one second
 FOUR_AT_ONCE = (
     "max_batch_size: 8\n"
     "dynamic_batching { preferred_batch_size: 4 max_queue_delay_microseconds: 60000000 }\n"
@@ -285,7 +286,7 @@ def controls(**kinds):
         f"control {{ kind: CONTROL_SEQUENCE_{kind} fp32_false_true: [0, 1] }} }}"
         for name, kind in kinds.items()
     )
-    return f"sequence_batching {{ {' '.join(entries)} }}\n"
+    return f"sequence_batching {{ {NEVER_IDLE} {' '.join(entries)} }}\n"
 
 
 def build_stated_places(repository):
@@ -300,9 +301,9 @@ def build_stated_places(repository):
     paths = "KWARGS[right] ARGS[1][b] KWARGS[left] ARGS[1][a]", "RESULT[high][1] RESULT[low]"
     swapped = tensors("ARGS[1] ARGS[0]", "RESULT[1] RESULT[0]")
     controlled, by_index = script(Controlled()), controls(END__2="END", START__1="START")
-    state = """sequence_batching { state {
+    state = f"""sequence_batching {{ {NEVER_IDLE} state {{
         input_name: "total__1" output_name: "total__2" data_type: TYPE_FP32 dims: 1
-        initial_state { data_type: TYPE_FP32 dims: 1 zero_data: true } } }
+        initial_state {{ data_type: TYPE_FP32 dims: 1 zero_data: true }} }} }}
     """
     for name, save, config in [
         ("second_result", exported, tensors("a b", "RESULT[1]")),

@@ -20,7 +20,7 @@ class Net(torch.nn.Module):
         self.linear, self.dropout = torch.nn.Linear(2, 1), torch.nn.Dropout(0.9)
 
     def forward(self, x):
-        print("rows", len(x), flush=True)
+        print(f"rows {len(x)}", flush=True)
         return self.dropout(self.linear(x))
 
 if __name__ == "__main__":

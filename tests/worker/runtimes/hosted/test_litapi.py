@@ -11,6 +11,7 @@ import tritonclient.grpc as triton
 
 from tests.support.clients import Stream, infer, infer_later, to_inputs
 from tests.support.gates import failure
+from tests.support.metrics import enqueue
 from tests.support.models import inp, out, step
 from tests.worker.runtimes.hosted.calling import ask, http, lists, parsed, whole
 from tests.worker.runtimes.hosted.scripts import add_script, script
@@ -41,7 +42,7 @@ class Api(ls.LitAPI):
                 yield {"n": index, "pad": "x" * request.get("pad", 0)}
             raise ValueError("ran dry")
         finally:
-            print("closed", request["id"], flush=True)
+            print("closed " + request["id"], flush=True)
 
     def encode_response(self, outputs):
         yield from outputs
@@ -54,7 +55,7 @@ class Waiting(ls.LitAPI):
                 yield {"pad": "x" * request["pad"]}
                 await asyncio.sleep(request["pause"])
         finally:
-            print("closed", request["id"], flush=True)
+            print("closed " + request["id"], flush=True)
 
     async def encode_response(self, outputs):
         async for output in outputs:
@@ -69,10 +70,6 @@ ECHO = """
 class Api(ls.LitAPI):
     def predict(self, request):
         self.log("seen", sorted(request))
-        if "hold" in request:
-            print("holding", flush=True)
-            while not (HERE / "go").exists():
-                time.sleep(0.01)
         return {**request, "types": [type(value).__name__ for value in request.values()]}
 
     def health(self):
@@ -81,7 +78,7 @@ class Api(ls.LitAPI):
 
 class Events(ls.Callback):
     def on_after_setup(self, lit_api):
-        print("set up on", lit_api.device, flush=True)
+        print(f"set up on {lit_api.device}", flush=True)
 
     def on_before_predict(self, lit_api):
         raise RuntimeError("a callback's own trouble")
@@ -92,7 +89,16 @@ class Events(ls.Callback):
 
 class Printer(ls.Logger):
     def process(self, key, value):
-        print("logged", key, value, flush=True)
+        print(f"logged {key} {value}", flush=True)  # one write, since another thread prints too
+"""
+IMPATIENT = """
+class Api(ls.LitAPI):
+    def predict(self, request):
+        if "hold" in request:
+            print("holding", flush=True)
+            while not (HERE / "go").exists():
+                time.sleep(0.01)
+        return request
 """
 GUARDED = """
 class Api(ls.LitAPI):
@@ -133,8 +139,9 @@ def build(repository):
 
     add("batch", BATCH, "Api()", "max_batch_size=3, batch_timeout=20, api_path='/batch'")
     add("streams", STREAMS, "apis()")
-    observed = "callbacks=Events(), loggers=Printer(), max_payload_size=1000, timeout=1"
+    observed = "callbacks=Events(), loggers=Printer(), max_payload_size=1000"
     add("echo", ECHO, "Api()", observed)
+    add("impatient", IMPATIENT, "Api(api_path='/impatient')", "timeout=1")
     add("guarded", GUARDED, "Api()", "workers_per_device=2")
     add("chat", OPENAI, "[Chat(spec=ls.OpenAISpec()), Embed(spec=ls.OpenAIEmbeddingSpec())]")
     add_script(repository, "bare", script(OVERLAP, None), file="model.py")
@@ -273,11 +280,11 @@ def test_callbacks_loggers_and_health(server, client, web):
 
 
 def test_a_request_that_waits_past_the_timeout_gets_504(server, client, web):
-    held = infer_later(client, "echo", whole({"hold": 1}))
+    held = infer_later(client, "impatient", whole({"hold": 1}))
     server.wait_for_log("holding")
-    late = infer_later(client, "echo", whole({}))
-    assert failure(ask, client, "echo", {}, client_timeout=1.5)[0] == "DEADLINE_EXCEEDED"
-    server.repository.touch("echo", "go")
+    late = enqueue(server, "impatient", whole({}))  # its wait counts from its arrival
+    assert failure(ask, client, "impatient", {}, client_timeout=1.5)[0] == "DEADLINE_EXCEEDED"
+    server.repository.touch("impatient", "go")
     assert failure(late.result) == ("DEADLINE_EXCEEDED", "Request timed out")
     assert parsed(held.result())["hold"] == 1
 

@@ -34,10 +34,16 @@ def server(file):
 
 
 @pytest.fixture(scope="module")
-def litserve(file):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def port():
+    """It stays bound, so that no other process is given it while LitServe starts."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def litserve(file, port):
     environment = {**os.environ, "PORT": str(port)}
     process = psutil.Popen([sys.executable, file], env=environment, stderr=subprocess.STDOUT)
 

@@ -11,7 +11,7 @@ from inferlane_protocol.inference_pb2_grpc import GRPCInferenceServiceStub
 from tests.support import text_models as tiny
 from tests.support import wire
 from tests.support.clients import Stream
-from tests.support.metrics import counts, metric
+from tests.support.metrics import counts, metric, statistics
 from tests.support.server import eventually
 from tests.support.web import Web
 from tests.worker.runtimes.transformers.calling import (
@@ -225,9 +225,11 @@ def test_requests_that_outgrow_the_cache_take_turns_with_the_same_answers(server
     assert [each.text for each in generate_all(server, "small", requests, stream=True)] == expected
 
 
-def test_past_the_limit_requests_wait_and_past_the_queues_bound_they_are_refused(server):
+def test_past_the_limit_requests_wait_and_past_the_queues_bound_they_are_refused(server, client):
     with Stream(server.client()) as waiting, Stream(server.client()) as cancelled:
         with endless_stream(server, "single"):
+            # The worker takes the next request only once it has reported this one's batch done.
+            eventually(lambda: statistics(client, "single").execution_count)
             cancelled.send("single", prompt_inputs("a", ENDLESS))  # it waits in the worker
             wait_for_load(server, "single", 1, 1)
             waiting.send("single", prompt_inputs("Once", GREEDY))

@@ -95,7 +95,7 @@ class TritonPythonModel:
 
     def finalize(self):
         self.work.join()
-        print("finalized", self.args["model_name"])
+        print("finalized " + self.args["model_name"])
 """
 
 

@@ -285,7 +285,7 @@ def test_a_thread_sees_its_client_leave_and_may_go_on_sending(server, client):
             for _ in range(5000):  # more than the window, which nobody reopens
                 sender.send(reply(1))
             sender.send(flags=FINAL)
-            print("the request says", request.is_cancelled())
+            print(f"the request says {request.is_cancelled()}")
 
         threading.Thread(target=work, args=[request.get_response_sender()]).start()
 
@@ -298,9 +298,9 @@ def test_a_thread_sees_its_client_leave_and_may_go_on_sending(server, client):
 @pytest.mark.parametrize("how", ["cancel", "deadline"])
 def test_a_running_execute_sees_its_cancellation(server, client, how):
     def execute(request, how):
-        print("waiting for the", how)
+        print(f"waiting for the {how}")
         until(request.is_cancelled)
-        print("saw the", how)
+        print(f"saw the {how}")
         return [reply(1)]
 
     timeout = 2 if how == "deadline" else None

@@ -113,7 +113,7 @@ class TritonPythonModel:
 OLD_NUMPY = """
 class TritonPythonModel:
     def execute(self, requests):
-        print("looking up", get(requests[0], "X")[0].decode())
+        print("looking up " + get(requests[0], "X")[0].decode())
         return [reply(Y=np.array(["a", "b"]).astype(np.object))]
 """
 
