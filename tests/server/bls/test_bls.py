@@ -69,18 +69,18 @@ def run_until_cancelled(request, name):
 
     def work():
         sender.send(reply(1))
-        print(name, "started")
+        print(f"{name} started")
         until(sender.is_cancelled)
-        print(name, "saw the cancellation")
+        print(f"{name} saw the cancellation")
         sender.send(flags=FINAL)
 
     threading.Thread(target=work).start()
 
 
 def block_until_cancelled(request, name):
-    print(name, "started")
+    print(f"{name} started")
     until(request.is_cancelled)
-    print(name, "saw the cancellation")
+    print(f"{name} saw the cancellation")
     return [reply()]
 
 
@@ -373,7 +373,7 @@ def test_a_clients_cancellation_reaches_the_callee(server, client, where):
     def caller(request, blocking, where):
         def work():
             code, _ = summary(call("callee", blocking).exec())
-            print(where, "got", code.name, "then", summary(call("add_one").exec()))
+            print(f"{where} got {code.name} then {summary(call('add_one').exec())}")
             request.get_response_sender().send(reply())
 
         threading.Thread(target=work).start() if where == "thread" else work()

@@ -508,8 +508,9 @@ def stuck(repository, serve):
     repository.add("callee", CALLEE)
     client = (server := serve()).client()
     run(client, 8)  # the next call asks
-    [worker] = [each for each in server.workers() if label_of(each) == "callee"]
+    [worker] = eventually(lambda: [each for each in server.workers() if label_of(each) == "callee"])
     worker.suspend()
+    eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
     answer = run(client, 0, "plain", send=infer_later, name="stuck")
     eventually(lambda: metric(server, "inferlane_queued_bytes", model="callee"), "the call")
     return server, client, worker, answer
@@ -535,7 +536,9 @@ def test_a_callee_with_no_descriptor_for_its_link_says_so_and_serves_on(stuck):
     assert lease(server, client) > WARM
 
 
-def test_calls_for_a_traced_request_go_through_the_front_end(small, serve):
+def test_calls_for_a_traced_request_go_through_the_front_end(repository, serve):
+    repository.add("caller", CALLER)
+    repository.add("callee", CALLEE)
     server = serve("--log-requests")
     assert run(server.client(), 3 * WARM)["Y"] == 3 * WARM
     assert direct(server) == 0

@@ -1,5 +1,6 @@
 """Tensors that are large enough to travel in shared buffers."""
 
+import contextlib
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -104,8 +105,12 @@ def ramp(nbytes, start=0):
 
 
 def arena_files(server):
-    descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
-    return [fd for fd in descriptors if "inferlane-tensors" in os.path.realpath(fd)]
+    files = []
+    for fd in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it was closed meanwhile
+            if "inferlane-tensors" in os.readlink(fd):
+                files.append(fd)
+    return files
 
 
 def arena_bytes(server):
@@ -214,14 +219,14 @@ def test_memory_goes_back_to_the_system_after_a_burst_and_after_a_death(serve, r
     for _ in range(12):
         infer(client, "hoard", x)
     assert arena_bytes(server) >= 192 * MB
-    server.workers()[0].kill()
+    eventually(server.workers)[0].kill()
     eventually(lambda: arena_bytes(server) <= 128 * MB, "the front end's buffers")
 
     server.wait_for_log("restarted")
     infer(client, "hoard", x)
     infer(client, "hoard", ONE, request_id="give")
     assert arena_bytes(server) > 128 * MB
-    server.workers()[0].kill()
+    eventually(server.workers)[0].kill()
     eventually(lambda: arena_bytes(server) <= 128 * MB, "the worker's buffers")
 
 

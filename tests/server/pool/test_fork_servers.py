@@ -18,7 +18,7 @@ class TritonPythonModel:
     def execute(self, requests):
         if requests[0].request_id() == "die":
             os._exit(7)
-        facts = {{"pid": os.getpid(), "parent": os.getppid(), "value": {value}}}
+        facts = {{"pid": os.getpid(), "value": {value}}}
         return [reply(Y=np.array([json.dumps(facts)], object))]
 """
 # It stands in for a package that fork servers import, and records the process that ran it.
@@ -31,6 +31,11 @@ def add(repository, name, imports="import treelite", value="treelite.IMPORTED_BY
 
 def facts(server, model, **options):
     return json.loads(infer(server.client(), model, ONE, **options)["Y"][0])
+
+
+def wait_until_adopted(server, pid):
+    """A worker can answer before the process that forked it has exited."""
+    eventually(lambda: psutil.Process(pid).ppid() == server.process.pid, "the worker's adoption")
 
 
 @pytest.fixture
@@ -50,7 +55,7 @@ def test_models_share_an_import_and_each_has_a_process_of_its_own(repository, se
     a, b = facts(server, "a"), facts(server, "b")
     assert a["value"] == b["value"]
     assert len({a["value"], a["pid"], b["pid"]}) == 3
-    assert a["parent"] == server.process.pid
+    wait_until_adopted(server, a["pid"])
     assert label_of(psutil.Process(a["pid"])) == "a"
     assert facts(server, "light")["value"] is False
 
@@ -61,7 +66,7 @@ def test_a_crash_is_reported_and_harms_no_other_worker(repository, serve_with):
     server = serve_with()
     b = facts(server, "b")
     assert "exited with status 7" in failure(facts, server, "a", request_id="die")[1]
-    assert facts(server, "a")["parent"] == server.process.pid
+    wait_until_adopted(server, facts(server, "a")["pid"])
     assert facts(server, "b") == b
 
 
@@ -99,6 +104,7 @@ def test_an_import_that_is_not_safe_to_fork_after(repository, serve_with, tmp_pa
     for name in "ab":
         server.client().load_model(name)
         assert (found := facts(server, name))["value"] == found["pid"]
+    server.wait_for_log(r"\[b\] loaded")
     assert server.log.count(f"cannot share the import of treelite, since it {obstacle}") == 1
 
 
@@ -150,7 +156,7 @@ def test_workers_draw_different_random_numbers(repository, serve):
 def test_fork_servers_end_with_a_server_that_is_killed(repository, serve_with):
     add(repository, "a")
     server = serve_with("--model-control-mode=on-demand")
-    facts(server, "a")
+    wait_until_adopted(server, facts(server, "a")["pid"])
     children = [*server.fork_servers(), *server.workers()]
     assert len(children) == 3
     server.process.kill()

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from inferlane.server.pool.launch.output import OutputRelay
+from inferlane.server.pool.launch import output
+from tests.support.server import PATIENCE
 
 
 @pytest.mark.parametrize(
@@ -17,10 +18,12 @@ from inferlane.server.pool.launch.output import OutputRelay
         pytest.param([b"last words"], ["last words"], id="no newline before the end"),
     ],
 )
-def test_what_a_worker_prints_is_logged_under_its_model(caplog, writes, lines):
+def test_what_a_worker_prints_is_logged_under_its_model(caplog, monkeypatch, writes, lines):
+    monkeypatch.setattr(output, "_PARTIAL_LINE_SECONDS", PATIENCE)  # a stall must not split a line
+
     async def relay_writes():
         reading, writing = os.pipe()
-        relay = OutputRelay(reading, "model")
+        relay = output.OutputRelay(reading, "model")
         for data in writes:
             os.write(writing, data)
             for _ in range(2):

@@ -240,7 +240,10 @@ def test_restarts_leak_no_descriptors(server, client):
     for _ in range(4):
         failure(infer, client, "lone", ONE, request_id="exit")
         worker_of(client)
-    assert front_end.num_fds() <= before
+    fork_servers = server.fork_servers()
+    # A worker can answer before its fork is reported, and its own ends stay open until then.
+    eventually(lambda: front_end.num_fds() <= before, "the descriptors to be closed")
+    assert server.fork_servers() == fork_servers  # the end of an idle one could hide a leak
 
 
 def test_a_model_can_terminate_a_child_that_it_has_just_forked(client):

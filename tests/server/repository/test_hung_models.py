@@ -1,7 +1,6 @@
 """A model that hangs while it loads or unloads has a deadline, and holds nobody up."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,6 +8,7 @@ import pytest
 
 from inferlane.server.pool.launch.cpus import available_cpus
 from inferlane.server.pool.supervisor import restart_timeout
+from tests.server.repository.giving_up import give_up_on_load
 from tests.support.clients import floats, infer
 from tests.support.control import (
     CONSTANT_CONFIG,
@@ -29,7 +29,7 @@ FLAGS = (EXPLICIT, "--finalize-timeout-secs=0.3")
 
 HANG = """
 def hang():
-    print("hanging in", os.getpid())
+    print(f"hanging in {os.getpid()}")
     time.sleep(3600)
 """
 HANGS = {
@@ -167,13 +167,14 @@ def test_a_finalize_that_hangs_is_killed(server, client):
     eventually(lambda: is_gone(worker))
 
 
-def test_a_poll_cancels_loads_that_hang_from_the_start(serve, repository):
+def test_a_poll_cancels_loads_that_hang_from_the_start(serve, repository, tmp_path):
     for name in ("mended", "deleted"):
         write(repository, name, INITIALIZE)
     server = serve("--model-control-mode=poll", "--repository-poll-secs=0.05", wait=False)
     workers = [hung_worker(server, name) for name in ("mended", "deleted")]
     write(repository, "mended", constant(2))
-    shutil.rmtree(repository.path / "deleted")
+    # In one step, since a folder that is half deleted fails to load and so ends the server.
+    (repository.path / "deleted").rename(tmp_path / "deleted")
     client = server.ready().client()
     assert (client.is_server_ready(), answer(client, "mended")) == (True, 2)
     eventually(lambda: all(map(is_gone, workers)))
@@ -212,8 +213,7 @@ def test_each_restart_that_fails_gives_the_next_twice_as_long():
 
 def test_a_retry_does_not_cancel_a_load_that_downloads_into_its_folder(server, client):
     write(server.repository, "retried", constant(1) + DOWNLOADS)
-    assert failure(client.load_model, "retried", client_timeout=0.1)[0] == "DEADLINE_EXCEEDED"
-    server.wait_for_log(r"\[retried\] downloading")
+    give_up_on_load(server, "retried", "downloading")
     assert failure(client.load_model, "retried", client_timeout=0.5)[0] == "DEADLINE_EXCEEDED"
     server.repository.touch("retried", ".done")
     server.wait_for_log(r"\[retried\] loaded")

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.server.repository.giving_up import give_up_on_load
 from tests.support.control import (
     BROKEN,
     CONSTANT_CONFIG,
@@ -159,8 +160,8 @@ def test_a_broken_config_leaves_the_model_serving(client, models):
 
 def test_loads_at_once_share_one_start_which_outlasts_a_caller_who_gives_up(server, client, models):
     write(models, "slow", SLOW, X_TO_Y)
-    assert failure(client.load_model, "slow", client_timeout=0.5)[0] == "DEADLINE_EXCEEDED"
-    server.wait_for_log(r"\[slow\] initializing")
+    give_up_on_load(server, "slow", "initializing")
+    assert failure(client.load_model, "slow", client_timeout=0.4)[0] == "DEADLINE_EXCEEDED"
     assert states(client, "slow") == {"1": ("LOADING", "")}
     assert failure(answer, client, "slow")[0] == "UNAVAILABLE"
     assert client.is_server_ready()

@@ -103,7 +103,8 @@ def test_a_failure_with_an_outside_cause_is_tried_again(server, client, models, 
     weights = tmp_path / "weights"
     write(models, "needy", f"VALUE = open({str(weights)!r}).read()" + constant("VALUE"))
     server.wait_for_log(r"\[needy\] failed to load")
-    weights.write_text("4")
+    (whole := tmp_path / "whole").write_text("4")  # a retry must not read it half written
+    whole.rename(weights)
     loaded(server, "needy")
     assert answer(client, "needy") == 4
 

@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.clients import floats, infer
 from tests.support.models import X_TO_Y, Repository, step
-from tests.support.server import Server
+from tests.support.server import Server, eventually
 
 FLAGS = ("--exit-on-error=false",)
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -152,7 +152,7 @@ def test_without_strict_readiness_it_is_ready_and_a_failed_model_has_no_worker(r
     repository.add("bad", BAD_INITIALIZE)
     server = serve("--exit-on-error=false", "--strict-readiness=false")
     assert server.client().is_server_ready()
-    assert len(server.workers()) == 1
+    assert len(eventually(server.workers)) == 1
 
 
 def test_by_default_a_failed_model_ends_the_server_and_the_others_finalize(repository, serve):

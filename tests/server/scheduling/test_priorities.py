@@ -38,7 +38,7 @@ class TritonPythonModel:
             sender.send(reply(Y=get(request, "X")))
             wait_for_file(request.request_id())
             sender.send(reply(Y=get(request, "X")), FINAL)
-            print("sent all of", request.request_id())
+            print(f"sent all of {request.request_id()}")
 """
 
 

@@ -21,7 +21,8 @@ ZEROS = ("X", "data_type: TYPE_FP32 dims: 2 zero_data: true")
 RECORDING = """
 class TritonPythonModel:
     def execute(self, requests):
-        print("batch", [{t.name(): t.as_numpy().tolist() for t in r.inputs()} for r in requests])
+        batch = [{t.name(): t.as_numpy().tolist() for t in r.inputs()} for r in requests]
+        print(f"batch {batch}")
         return [reply(Y=np.array([[os.getpid()]], np.float32)) for _ in requests]
 """
 CALLING = """

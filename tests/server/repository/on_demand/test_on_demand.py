@@ -12,7 +12,16 @@ from tests.support import text_models
 from tests.support.clients import Stream, infer, infer_later, to_arrays
 from tests.support.commands import run
 from tests.support.control import BROKEN, PASS_ON, Traffic, answer, reason, states, write
-from tests.support.gates import GATE, GATE_CONFIG, ONE, Held, add_ping, failure, wait_for_line
+from tests.support.gates import (
+    GATE,
+    GATE_CONFIG,
+    ONE,
+    Held,
+    add_ping,
+    failure,
+    wait_for_line,
+    wait_until_accepted,
+)
 from tests.support.metrics import metric, statistics
 from tests.support.models import ADD_ONE, X_TO_Y, step
 from tests.support.sequences import SUMMER, SUMMER_TENSORS, Sequence, number, sequence_batching
@@ -139,6 +148,7 @@ def test_callers_share_one_load_and_one_that_is_late_leaves_alone(repository, se
 
 
 def test_a_timeout_counts_from_the_arrival_over_http_and_in_a_stream(repository, serve):
+    add_ping(repository)
     repository.add("slow", SLOW_LOAD)
     server = serve()
     body = {"inputs": [tensor("X", "FP32", [1], [1])], "parameters": {"timeout": 1000}}
@@ -152,6 +162,7 @@ def test_a_timeout_counts_from_the_arrival_over_http_and_in_a_stream(repository,
         for _ in range(50):
             assert "Request timeout expired" in failure(stream.receive)[1]
         assert time.monotonic() - start < 5
+        wait_until_accepted(stream)  # or the last could find its model loaded
         repository.touch("slow", "go")
         assert to_arrays(stream.receive())["Y"] == 2
         assert "Request timeout expired" in failure(stream.receive)[1]
@@ -164,6 +175,7 @@ def test_the_least_recently_used_is_evicted_and_its_counts_run_on(serve):
         answer(client, name)
     assert loaded(client) == "ac"
     assert states(client, "b") == {"1": ("UNAVAILABLE", "unloaded")}
+    wait_for_line(server, "[c] loading")
     assert server.log.index("b finalized") < server.log.index("[c] loading")
     answer(client, "b")
     assert (loaded(client), statistics(client, "b").inference_count) == ("bc", 2)
@@ -205,6 +217,7 @@ def test_an_open_sequence_keeps_its_model_and_goes_on_while_others_wait(reposito
     sequence = Sequence(server, "summer")
     sequence.step(1)
     waiting = infer_later(server.client(), "a", ONE)
+    wait_for_line_of(server, 1)  # the pause begins a quarter of a second after it arrives
     assert failure(infer, server.client(), "b", ONE, client_timeout=0.6)[0] == "DEADLINE_EXCEEDED"
     later = Sequence(server, "summer").send(5, end=True)
     wait_for_line_of(server, 2)
@@ -340,7 +353,7 @@ def test_a_model_may_call_another_while_it_loads_but_not_itself(repository, serv
         x = [pb_utils.Tensor("X", np.float32([1]))]
         for name in ("a", "eager"):
             call = pb_utils.InferenceRequest(model_name=name, inputs=x, requested_output_names=[])
-            print(name, "failed" if call.exec().has_error() else "answered")
+            print(name + (" failed" if call.exec().has_error() else " answered"))
     """
     repository.add("eager", ADD_ONE + code)
     server = serve(room=2)

@@ -15,6 +15,7 @@ import trustme
 
 from inferlane.core.errors import StartupError
 from tests.server.repository.storage.packing import answer, contents, tar
+from tests.support.daemons import free_ports
 from tests.support.models import ADD_ONE
 from tests.support.server import PATIENCE
 
@@ -48,8 +49,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 class Site(http.server.ThreadingHTTPServer):
     downloads, drops, has_etags, media_type = 0, False, True, "application/octet-stream"
 
-    def __init__(self, context=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, context=None, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         if context:
             self.socket = context.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if context else 'http'}://127.0.0.1:{self.server_port}"
@@ -129,7 +130,8 @@ def test_what_cannot_be_told_to_be_unchanged_is_downloaded_again(site, fetch):
 
 
 def test_the_last_download_is_served_while_the_store_is_down(fetch, caplog):
-    with Site() as site:
+    [port] = free_ports(1)  # which no other test gets once the site is down
+    with Site(port=port) as site:
         first = fetch(url := site.publish(b"1", "/a.py"))
     assert fetch(url) == first
     assert "cannot be reached, so its last download is served" in caplog.text

@@ -19,7 +19,9 @@ class TritonPythonModel:
         x = get(requests[0], "X")
         if x[1] == 0:  # as the first of a stream's responses has
             wait_for_file(requests[0].request_id())
-        print("made", requests[0].request_id())
+        if x[1] > 1:  # results that came before the stream's end could hold back its last steps
+            wait_for_file("../../counts/1/.sent")
+        print(f"made {requests[0].request_id()}")
         return [reply(Y=np.ones(int(x[0]) << 18, np.float32))]
 """
 STREAMS = """
@@ -37,6 +39,7 @@ class TritonPythonModel:
         (size, count), sender = get(requests[0], "X"), requests[0].get_response_sender()
         for n in range(int(count)):
             sender.send(reply(Y=np.float32([size, n])))
+        (HERE / ".sent").touch()
         sender.send(flags=FINAL)
 """
 WAITS = """
