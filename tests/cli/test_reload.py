@@ -33,6 +33,12 @@ def save(folder, code):
     (folder / "model.py").write_text(PRELUDE + code)
 
 
+def save_whole(file, text):
+    """Written in place it is empty for a moment, and the watcher may load that."""
+    (hidden := file.with_name(f".{file.name}")).write_text(text)
+    hidden.replace(file)
+
+
 def connect(server, name):
     return RemoteModel(f"grpc://{server.address}/{name}", timeout=PATIENCE)
 
@@ -105,7 +111,7 @@ def test_a_spare_has_the_imports_done_unless_the_model_must_go_first(repository,
         answers = [model([0]).item()]
         for count, edit in enumerate(edits, start=1):
             server.wait_for_log(SPARE + "psutil", count)
-            save(folder, edit)
+            save_whole(folder / "model.py", PRELUDE + edit)
             server.wait_for_log(r"\[m\] loaded", count + 1)
             answers.append(model([0]).item())
     assert answers == [10, 21, 31, 40]
@@ -130,7 +136,7 @@ def test_a_lone_script_and_the_module_beside_it(tmp_path):
     with Server("api.py", *FLAGS, cwd=tmp_path) as server, connect(server.ready(), "api") as model:
         assert model(x=0).item() == 1
         server.wait_for_log(SPARE + ".*litserve")
-        (tmp_path / "helper.py").write_text("N = 2")
+        save_whole(tmp_path / "helper.py", "N = 2")
         eventually(lambda: model(x=0).item() == 2)
 
 

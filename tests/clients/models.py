@@ -1,6 +1,7 @@
 """The models that the client's tests call."""
 
 from tests.support.models import DECOUPLED, inp, out
+from tests.support.sequences import sequence_batching
 
 DATATYPES = ["BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"]
 DATATYPES += ["FP16", "FP32", "FP64", "BYTES"]
@@ -92,7 +93,7 @@ def add_call_models(repository):
     strings = inp("TEXT", "BYTES", [1]) + out("UPPER", "BYTES", [1]) + out("WORDS", "BYTES")
     repository.add("words", WORDS, BATCHED + strings)
     repository.add("probe", PROBE, inp("X") + out("SEEN", "BYTES", [1]))
-    oldest = "sequence_batching { oldest { max_candidate_sequences: 4 } }"
+    oldest = sequence_batching("oldest { max_candidate_sequences: 4 }")
     repository.add("total", TOTAL, "max_batch_size: 1\n" + inp("X") + out("Y") + oldest)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import subprocess
 
+from tests.support.daemons import free_ports
 from tests.support.programs import require
 from tests.support.server import PATIENCE, eventually
 
@@ -13,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 @contextlib.contextmanager
 def run_triton(repository, log, *flags):
     """Gives its gRPC, HTTP and metrics addresses, once every model has loaded or failed to."""
-    ports = grpc_port, http_port, metrics_port = _free_ports(3)
+    ports = grpc_port, http_port, metrics_port = free_ports(3)
     command = [
         require("tritonserver"),
         f"--model-repository={repository}",
@@ -44,9 +45,3 @@ def run_triton(repository, log, *flags):
 def _accepts(port):
     with socket.socket() as probe:
         return probe.connect_ex((_LOOPBACK, port)) == 0
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]

@@ -36,7 +36,8 @@ class TritonPythonModel:
     def execute(self, requests):
         print("it has its input")
         wait_for_file("go")
-        print("the input held", np.unique(get(requests[0], "X")))
+        values = np.unique(get(requests[0], "X"))
+        print(f"the input held {values}")  # in one write, since a pause between two splits the line
         return [reply(Y=get(requests[0], "X")[:1])]
 """
 FIRST = """

@@ -18,7 +18,7 @@ STUCK = """
 import re
 
 def the_stuck_function(how):
-    print("began", how)
+    print(f"began {how}")  # in one write, since a pause between two splits the line
     if how == 2:
         time.sleep(3600)
     if how == 3:
@@ -97,7 +97,7 @@ class TritonPythonModel:
         if how == 1:
             x = pb_utils.Tensor("X", np.float32([0]))
             call = pb_utils.InferenceRequest("", 0, [x], ["Y"], "background")
-            self.pool.submit(lambda: print("its error:", call.exec().error()))
+            self.pool.submit(lambda: print(f"its error: {call.exec().error()}"))
             self.pool.submit(time.sleep, 0.3).result()
         return [reply(Y=np.float32([how]))]
 """

@@ -1,5 +1,6 @@
 """Runs other programs' servers on loopback."""
 
+import atexit
 import contextlib
 import socket
 import subprocess
@@ -8,10 +9,17 @@ from tests.support.programs import require
 
 
 def free_ports(count):
-    """For programs that cannot pick their own."""
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    """For programs that cannot pick their own.
+
+    Each stays bound, so the kernel gives it to no other test. Nothing listens on it, so a program
+    that names it and sets SO_REUSEADDR can.
+    """
+    held = [socket.socket() for _ in range(count)]
+    for each in held:
+        atexit.register(each.close)
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        each.bind(("127.0.0.1", 0))
+    return [each.getsockname()[1] for each in held]
 
 
 @contextlib.contextmanager

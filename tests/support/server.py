@@ -15,6 +15,7 @@ PATIENCE = 60
 COMMAND = (sys.executable, "-m", "inferlane")
 # Set this to run any test against a server with several front ends.
 FRONT_ENDS_VARIABLE = "TEST_FRONT_ENDS"
+_NO_WORKER = r"front end \d+|fork server"
 
 
 def eventually(condition, what="the condition"):
@@ -102,8 +103,16 @@ class Server:
         return self._clients[-1]
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [c for c in children if not (_is_front_end(c) or _is_fork_server(c))]
+        """A child that is ending has no label, and may be an idle fork server. It is awaited."""
+        labels = {}
+
+        def all_have_labels():
+            nonlocal labels
+            labels = {c: label_of(c) for c in psutil.Process(self.process.pid).children()}
+            return all(labels.values())
+
+        eventually(all_have_labels, "a child that has ended to be reaped")
+        return [c for c, label in labels.items() if not re.fullmatch(_NO_WORKER, label)]
 
     def fork_servers(self):
         return list(filter(_is_fork_server, psutil.Process(self.process.pid).children()))
@@ -115,7 +124,7 @@ class Server:
     def json_helpers(self):
         """The processes for large JSON, of which each front end starts one on first use."""
         children = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in children if " ".join(child.cmdline()).endswith("offload")]
+        return [child for child in children if label_of(child).endswith("offload")]
 
     def wait_for_log(self, pattern, count=1):
         """The `count`th match of the pattern, once the log has it."""

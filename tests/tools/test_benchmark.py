@@ -1,5 +1,6 @@
 """The benchmark's own client completes requests, and notices those that go wrong."""
 
+import contextlib
 import functools
 import os
 
@@ -104,5 +105,8 @@ def test_an_edit_must_apply_exactly_once(text, tmp_path):
 
 
 def test_the_edited_copy_is_what_runs(served):
-    for process in served.processes():
-        assert os.sched_getscheduler(process.pid) == os.sched_getscheduler(0)
+    main, *children = served.processes()
+    assert os.sched_getscheduler(main.pid) == os.sched_getscheduler(0)
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):  # an idle fork server ends at any moment
+            assert os.sched_getscheduler(child.pid) == os.sched_getscheduler(0)

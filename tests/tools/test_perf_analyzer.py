@@ -55,7 +55,8 @@ def build(repository):
     repository.add("plain", NAPPER, TENSORS + "dynamic_batching {}")
     repository.add("second", NAPPER, TENSORS)
     repository.add("decoupled", NAPPER, TENSORS + DECOUPLED)
-    repository.add("sequence", NAPPER, TENSORS + sequence_batching(idle=1_000_000))
+    for transport in TRANSPORTS:  # a run may leave sequences open, and they keep their slots
+        repository.add(f"sequence_{transport}", NAPPER, TENSORS + sequence_batching())
     steps = step("plain", {"X": "X"}, {"Y": "T"}), step("second", {"X": "T"}, {"Y": "Y"})
     repository.add_ensemble("ensemble", TENSORS, *steps)
 
@@ -111,7 +112,7 @@ def test_an_ensemble_is_broken_down_by_member(server, transport):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_sequence_model(server, transport):
-    assert_breakdowns(analyze(server, "sequence", transport, "--sequence-length=5"))
+    assert_breakdowns(analyze(server, f"sequence_{transport}", transport, "--sequence-length=5"))
 
 
 def test_a_decoupled_model(server):

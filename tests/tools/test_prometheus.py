@@ -1,5 +1,6 @@
 """A real Prometheus scrapes the metrics port."""
 
+import functools
 import json
 import re
 import subprocess
@@ -49,9 +50,9 @@ def query(server, tmp_path):
         *(f"--storage.tsdb.path={tmp_path / 'data'}", "--web.listen-address=127.0.0.1:0"),
     ]
 
-    def ask(expression):
-        time.sleep(0.1)  # it announces no scrape, so it is polled
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+    def ask(expression, at=""):
+        fields = urllib.parse.urlencode({"query": expression, "time": at})
+        url = f"http://{address}/api/v1/query?{fields}"
         with urllib.request.urlopen(url, timeout=PATIENCE) as response:
             found = json.load(response)["data"]["result"]
         return [(series["metric"], float(series["value"][1])) for series in found]
@@ -67,11 +68,22 @@ def query(server, tmp_path):
             print(log.read_text())
 
 
+def at_next_scrape(query):
+    """A `query` as of the next good scrape. A later one may time out, which hides every series."""
+    scraped = f"timestamp(up) > {time.time()} and up == 1"
+
+    def look():
+        time.sleep(0.1)  # it announces no scrape, so it is polled
+        return query(scraped)
+
+    [(_, at)] = eventually(look, "a scrape")
+    return functools.partial(query, at=at)
+
+
 def test_a_query_gives_the_number_of_requests_sent(client, query):
     for value in range(REQUESTS):
         infer(client, "model", {"X": floats(value)})
-    after_the_last = f"up == 1 and timestamp(up) > {time.time()}"
-    eventually(lambda: query(after_the_last), "a scrape")
+    query = at_next_scrape(query)
     [(labels, value)] = query("nv_inference_request_success")
     assert (labels["model"], labels["version"], value) == ("model", "1", REQUESTS)
     [(_, median)] = query("histogram_quantile(0.5, inferlane_request_duration_seconds_bucket)")
@@ -81,7 +93,7 @@ def test_a_query_gives_the_number_of_requests_sent(client, query):
 
 
 def test_the_dashboards_queries_run_and_no_alert_holds_for_a_healthy_server(query):
-    eventually(lambda: query("up == 1"), "a scrape")
+    query = at_next_scrape(query)
     answers = {
         expression: query(expression.replace("$__rate_interval", "1m").replace("$model", ".*"))
         for expression in EXPRESSIONS
