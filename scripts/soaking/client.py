@@ -172,7 +172,11 @@ async def cut_off(ports: tuple[int, int], seconds: float) -> AsyncIterator[Clien
 
     async def relay_to(port: int) -> asyncio.Server:
         async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            far_reader, far_writer = await asyncio.open_connection(HOST, port)
+            try:
+                far_reader, far_writer = await asyncio.open_connection(HOST, port)
+            except ConnectionError:  # its front end has just been killed
+                writer.transport.abort()
+                return
             for each in (writer, far_writer):
                 asyncio.get_running_loop().call_later(seconds, each.transport.abort)
             await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
